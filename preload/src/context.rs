@@ -2,17 +2,18 @@
 
 use std::collections::{HashMap, HashSet};
 use std::ffi::c_int;
-use std::sync::Once;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Arc, Once};
 
 use parking_lot::{Mutex, RwLock};
 
+use crate::bystanders::{self, Bystander};
 use crate::captures::NoCapture;
 use crate::cuda::{self, Code, Handle, INVALID_VALUE, OUT_OF_MEMORY, Stream, UNKNOWN};
 use crate::pool::{self, Block, Failure, Memory, Options, Pool, PoolId};
 use crate::summary::Peaks;
 use crate::whole::{self, WholeBlocks};
-use crate::{bystanders, process, settings};
+use crate::{process, settings};
 
 /// Programs do direct I/O into the driver's pinned blocks, which start on a page of the host.
 const HOST_PAGE: usize = 4096;
@@ -140,8 +141,12 @@ impl Context {
     }
 
     /// Keeps a block of the pool out of use until a call that may wait. That call also waits for `users`.
-    pub fn postpone_free(&self, address: usize, users: impl IntoIterator<Item = Handle>) -> Result<(), Code> {
-        users.into_iter().for_each(bystanders::add);
+    pub fn postpone_free(
+        &self,
+        address: usize,
+        users: impl IntoIterator<Item = Arc<Bystander>>,
+    ) -> Result<(), Code> {
+        users.into_iter().for_each(|user| user.put_off_wait());
         self.has_extras.store(true, Relaxed);
         if self.postponed.lock().insert(address) { Ok(()) } else { Err(INVALID_VALUE) }
     }

@@ -7,12 +7,13 @@ use std::time::Duration;
 
 use parking_lot::{Mutex, RwLock};
 
+use crate::bystanders::{self, Bystander};
 use crate::captures::NoCapture;
 use crate::context::Context;
 use crate::cuda::{self, Code, Handle, OUT_OF_MEMORY, SUCCESS, UNKNOWN};
 use crate::pool::{self, Block, Failure, Memory, PoolId};
 use crate::summary::{self, Peaks};
-use crate::{bystanders, captures, process, settings};
+use crate::{captures, process, settings};
 
 /// How long an allocation waits for another thread to make a pool.
 const PATIENCE: Duration = Duration::from_secs(1);
@@ -31,10 +32,10 @@ static ADDING: Mutex<()> = Mutex::new(());
 static RETAINING: RwLock<()> = RwLock::new(());
 
 /// `visitor`, on `device`, may touch the memory of `owner`.
-#[derive(Clone, Copy)]
+#[derive(Clone)]
 struct Peer {
     owner: Handle,
-    visitor: Handle,
+    visitor: Arc<Bystander>,
     device: c_int,
     is_primary: bool,
 }
@@ -131,7 +132,7 @@ pub fn retry(real: impl Fn() -> Code) -> Code {
 }
 
 fn peers_of(owner: Handle) -> Vec<Peer> {
-    PEERS.lock().iter().filter(|peer| peer.owner == owner).copied().collect()
+    PEERS.lock().iter().filter(|peer| peer.owner == owner).cloned().collect()
 }
 
 /// Waits for every context that may be using a block of `context`.
@@ -141,22 +142,22 @@ pub fn wait_for_users(context: &Context) -> Result<(), Code> {
 }
 
 /// Of a peer device's contexts, the pool itself waits only for the primary one.
-fn unseen_visitors(context: &Context) -> impl Iterator<Item = Handle> {
+fn unseen_visitors(context: &Context) -> impl Iterator<Item = Arc<Bystander>> {
     peers_of(context.handle).into_iter().filter(|peer| !peer.is_primary).map(|peer| peer.visitor)
 }
 
 pub fn wait_for_unseen_visitors(context: &Context) -> Result<(), Code> {
-    unseen_visitors(context).try_for_each(Handle::synchronize)
+    unseen_visitors(context).try_for_each(|visitor| visitor.synchronize())
 }
 
 /// Those visitors, and the current context if it is another that the program created.
-pub fn created_users(context: &Context) -> impl Iterator<Item = Handle> {
+pub fn created_users(context: &Context) -> impl Iterator<Item = Arc<Bystander>> {
     let is_created = |&current: &Handle| {
         cuda::current_device().is_ok_and(|device| cuda::active_primary(device) != Some(current))
             && !cuda::current_is_green()
     };
     let current = cuda::current_context().filter(|&current| current != context.handle).filter(is_created);
-    unseen_visitors(context).chain(current)
+    unseen_visitors(context).chain(current.map(Bystander::of))
 }
 
 fn open(context: &Context, device: c_int) -> Result<(), Code> {
@@ -172,6 +173,7 @@ pub fn enable_peer(owner: Handle, real: impl Fn() -> Code) -> Result<(), Code> {
     let Some(visitor) = cuda::current_context().filter(|_| process::enter()) else { return Ok(()) };
     let device = cuda::current_device()?;
     let is_primary = cuda::active_primary(device) == Some(visitor);
+    let visitor = Bystander::of(visitor);
     let _adding = ADDING.lock();
     PEERS.lock().push(Peer { owner, visitor, device, is_primary });
     find(|context| context.handle == owner).map_or(Ok(()), |context| open(&context, device))
@@ -182,7 +184,7 @@ pub fn disable_peer(owner: Handle, real: impl Fn() -> Code) -> Code {
     let code = real();
     if code == SUCCESS && process::enter() {
         let visitor = cuda::current_context();
-        PEERS.lock().retain(|peer| (peer.owner, Some(peer.visitor)) != (owner, visitor));
+        PEERS.lock().retain(|peer| (peer.owner, Some(peer.visitor.handle)) != (owner, visitor));
     }
     code
 }
@@ -197,13 +199,19 @@ fn record_peaks() {
 
 /// Releases the context's blocks, as the driver does its own. Mapped pages would outlive it.
 fn end(handle: Handle) {
+    PEERS.lock().retain(|peer| peer.visitor.handle != handle);
     forget(handle).iter().for_each(|context| context.end());
 }
 
 /// The same around the call that ends the context. A pool whose context is alive gets a last check, but waits for
 /// other contexts too, which would spoil a capture in them.
 fn end_by(handle: Handle, real: impl Fn() -> Code) -> Code {
-    let real = || bystanders::end(handle, &real);
+    // It stays a visitor until the call returns, since its work runs on until then.
+    let real = || {
+        let code = bystanders::end(handle, &real);
+        PEERS.lock().retain(|peer| !peer.visitor.has_ended());
+        code
+    };
     if let Some(no_capture) = NoCapture::get() {
         for context in forget(handle) {
             // A destroy waits for the current context too, whose work may be waiting for this very thread.
@@ -225,7 +233,7 @@ fn end_by(handle: Handle, real: impl Fn() -> Code) -> Code {
 fn forget(handle: Handle) -> Vec<Arc<Context>> {
     record_peaks();
     let ended = CONTEXTS.write().extract_if(.., |context| context.handle == handle).collect();
-    PEERS.lock().retain(|peer| peer.owner != handle && peer.visitor != handle);
+    PEERS.lock().retain(|peer| peer.owner != handle);
     ATTACHED.lock().retain(|&attached| attached != handle);
     captures::forget_context(handle);
     ended

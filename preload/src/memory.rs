@@ -2,6 +2,7 @@
 
 use std::ffi::{c_int, c_uint};
 
+use crate::bystanders::Bystander;
 use crate::captures::NoCapture;
 use crate::contexts::{self, Found};
 use crate::cuda::{self, Code, INVALID_VALUE, OUT_OF_MEMORY, SUCCESS, Stream};
@@ -141,7 +142,8 @@ pub fn free_on_stream(address: usize, stream: Stream, real: impl Fn() -> Code) -
             return Err(INVALID_VALUE);
         }
         let Some(no_capture) = NoCapture::get().filter(|_| process::is_running()) else {
-            return context.postpone_free(address, cuda::other_context_of(stream, context.handle));
+            let user = cuda::other_context_of(stream, context.handle).map(Bystander::of);
+            return context.postpone_free(address, user);
         };
         // A default stream means that of the current context, and the pool would take it for its own.
         let is_default = matches!(stream, Stream::LEGACY | Stream::PER_THREAD);

@@ -1,5 +1,6 @@
 // Under the preload, blocks of one context beside work in another that the program created.
 #include <functional>
+#include <future>
 
 #include "driver.hpp"
 
@@ -25,6 +26,16 @@ void expect_wait(CUcontext owner, CUcontext other, const std::function<void(CUst
   // On a stream, so that this free waits for nothing on its own account.
   CU(cuMemFreeAsync(later, capturing));
   CHECK(work.is_done());
+}
+
+// Makes a call that blocks on another thread, and gives it time to get that far.
+std::future<CUresult> begin_call(CUcontext context, const std::function<CUresult()> &call) {
+  auto result = std::async(std::launch::async, [=] {
+    CU(cuCtxSetCurrent(context));
+    return call();
+  });
+  result.wait_for(std::chrono::milliseconds(100));
+  return result;
 }
 
 }  // namespace
@@ -85,4 +96,40 @@ CASE(pages_across_contexts_a_free_on_a_stream_does_not_block_and_its_context_may
   CU(cuCtxDestroy(other));
   CU(cuMemFree(later));
   CHECK_EQ(allocate(4 * MiB), block);
+}
+
+CASE(pages_across_contexts_a_wait_for_one_does_not_hold_up_the_end_of_another) {
+  const CUcontext owner = start();
+  const CUdeviceptr block = allocate(KiB), later = allocate(KiB);
+  const CUstream capturing = make_stream();
+  const CUcontext idle = create_context();
+  create_context();
+  const CUstream busy = make_stream();
+  CUgraph graph = nullptr;
+  std::future<CUresult> waiting;
+  {
+    const SlowWork work(busy, 10'000);
+    CU(cuCtxSetCurrent(owner));
+    CU(cuStreamBeginCapture(capturing, CU_STREAM_CAPTURE_MODE_RELAXED));
+    CU(cuMemFreeAsync(block, busy));
+    CU(cuStreamEndCapture(capturing, &graph));
+    waiting = begin_call(owner, [&] { return cuMemFree(later); });
+    CU(cuCtxDestroy(idle));
+    CHECK(!work.is_done());
+  }
+  CU(waiting.get());
+}
+
+CASE(pages_across_contexts_a_free_waits_for_a_peer_that_is_ending) {
+  start(1);
+  const CUcontext owner = start();
+  const CUdeviceptr block = allocate(KiB);
+  const CUcontext visitor = create_context(1);
+  CU(cuCtxEnablePeerAccess(owner, 0));
+  const SlowWork work(make_stream(), 500);
+  CU(cuCtxSetCurrent(owner));
+  auto ending = begin_call(owner, [&] { return cuCtxDestroy(visitor); });
+  CU(cuMemFree(block));
+  CHECK(work.is_done());
+  CU(ending.get());
 }
