@@ -16,6 +16,8 @@ struct Context {
   int device = 0;
   uint64_t id = 0;  // zero while it is destroyed
   int references = 0;
+  bool is_ending = false;
+  Handle primary = 0;  // of a green context, whose work and memory count as that one's
   std::set<Handle> reaches;
 };
 
@@ -27,9 +29,18 @@ uint64_t last_id = 0;
 thread_local Handle stack[64];
 thread_local size_t depth = 0;
 
+// A real driver would read freed memory.
+void refuse_if_gone(const Context &context) {
+  if (context.primary && !context.id) {
+    std::fputs("stand-in driver: a green context was used after its end\n", stderr);
+    std::abort();
+  }
+}
+
 Context &alive(Handle handle) {
   auto found = contexts.find(handle);
   require(found != contexts.end(), invalid_context);
+  refuse_if_gone(found->second);
   require(found->second.id != 0, context_is_destroyed);
   return found->second;
 }
@@ -41,6 +52,7 @@ Handle primary(int device) {
 
 void start(Handle handle, int device) {
   contexts[handle].device = device;
+  contexts[handle].primary = 0;
   contexts[handle].id = ++last_id;
 }
 
@@ -105,8 +117,13 @@ void get_current(Handle *context) { *context = depth ? stack[depth - 1] : 0; }
 Handle current_context() {
   Handle context = 0;
   get_current(&context);
-  alive(context);
-  return context;
+  return alive(context).primary ? alive(context).primary : context;
+}
+
+Handle current_green() {
+  Handle context = 0;
+  get_current(&context);
+  return alive(context).primary ? context : 0;
 }
 
 int device_of(Handle context) { return alive(context).device; }
@@ -120,6 +137,11 @@ void set_current(Handle context) {
 
 void push_context(Handle context) {
   require(contexts.count(context) && depth < std::size(stack), invalid_context);
+  refuse_if_gone(contexts[context]);
+  if (contexts[context].is_ending) {
+    std::fputs("stand-in driver: a context was made current while another thread was destroying it\n", stderr);
+    std::abort();
+  }
   stack[depth++] = context;
 }
 
@@ -139,9 +161,24 @@ void create_context(Handle *context, int device) {
 
 void destroy_context(Handle context) {
   require(context >= first_created, invalid_context);
-  alive(context);
+  alive(context).is_ending = true;
   end(context);
+  contexts[context].is_ending = false;
   if (depth && stack[depth - 1] == context) depth--;
+}
+
+void create_green(Handle *green, int device) {
+  Handle owner = 0;
+  retain_primary(&owner, device);
+  create_context(green, device);
+  pop_context(nullptr);
+  contexts[*green].primary = owner;
+}
+
+void destroy_green(Handle green) {
+  require(alive(green).primary, invalid_context);
+  contexts[green].id = 0;
+  release_primary(contexts[green].device);
 }
 
 void retain_primary(Handle *context, int device) {

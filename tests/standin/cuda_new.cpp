@@ -19,6 +19,18 @@ ENTRY(cuCtxRecordEvent, , 12050, (CUcontext context, CUevent event)) {
 ENTRY(cuCtxCreate, _v4, 12050, (CUcontext *context, CUctxCreateParams *, unsigned, CUdevice device)) {
   return call(create_context, context, device);
 }
+ENTRY(cuDeviceGetDevResource, , 12040, (CUdevice, CUdevResource *, CUdevResourceType)) { return CUDA_SUCCESS; }
+ENTRY(cuDevResourceGenerateDesc, , 12040, (CUdevResourceDesc *, CUdevResource *, unsigned)) { return CUDA_SUCCESS; }
+ENTRY(cuGreenCtxCreate, , 12040, (CUgreenCtx *green, CUdevResourceDesc, CUdevice device, unsigned)) {
+  return call(create_green, green, device);
+}
+ENTRY(cuGreenCtxDestroy, , 12040, (CUgreenCtx green)) { return call(destroy_green, green); }
+ENTRY(cuCtxFromGreenCtx, , 12040, (CUcontext *context, CUgreenCtx green)) {
+  return *context = reinterpret_cast<CUcontext>(green), CUDA_SUCCESS;
+}
+ENTRY(cuStreamGetGreenCtx, , 12040, (CUstream stream, CUgreenCtx *green)) {
+  return call(get_stream_green, stream, green);
+}
 STREAM_ENTRY(cuStreamGetCaptureInfo, _v3, 12030,
              (CUstream stream, CUstreamCaptureStatus *status, cuuint64_t *id, CUgraph *graph, const CUgraphNode **,
               const CUgraphEdgeData **, size_t *),

@@ -6,6 +6,7 @@
 #include <cstring>
 #include <map>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "machine.hpp"
@@ -99,6 +100,8 @@ void remove_allocation(Address start) {
   let_go(start);
 }
 
+thread_local int plain_failure = 0, pinned_failure = 0;
+
 void wait_and_free(Address start, bool is_pinned) {
   Handle context = current_context();
   if (!start) return;
@@ -158,13 +161,22 @@ void get_memory_info(size_t *free, size_t *total) {
 
 void allocate_async(Address *start, size_t size) { *start = allocate_on(device_of(current_context()), size, 0); }
 
+// For tests: this thread's next plain allocation fails with one code, and its next pinned one with another.
+extern "C" [[gnu::visibility("default")]] int standin_fail_next_allocations(int plain, int pinned) {
+  plain_failure = plain;
+  pinned_failure = pinned;
+  return 0;
+}
+
 void allocate(Address *start, size_t size) {
   forbid_during_capture();
+  if (plain_failure) throw Error(std::exchange(plain_failure, 0));
   allocate_async(start, size);
 }
 
 void allocate_pinned(Address *start, size_t size, unsigned flags) {
   forbid_during_capture();
+  if (pinned_failure) throw Error(std::exchange(pinned_failure, 0));
   *start = allocate_on(on_host, size, flags);
 }
 

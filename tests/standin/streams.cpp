@@ -35,7 +35,7 @@ thread_local uint64_t thread_number = 0;
 thread_local bool has_faulted = false;
 
 std::shared_ptr<Stream> new_stream(Stream::Kind kind) {
-  return std::make_shared<Stream>(Stream{++last_id, current_context(), kind});
+  return std::make_shared<Stream>(Stream{++last_id, current_context(), kind, current_green()});
 }
 
 Event &find_event(Handle handle) {
@@ -103,6 +103,9 @@ std::shared_ptr<Stream> use(Handle handle) {
   return stream;
 }
 
+// Even a question about the legacy stream spoils a blocking stream's capture.
+std::shared_ptr<Stream> ask_about(Handle handle) { return handle <= legacy_handle ? use(handle) : find_stream(handle); }
+
 void spoil_its_capture(const Stream &stream) {
   spoil_captures([&](const Stream &other) { return &other == &stream; }, capture_unsupported);
 }
@@ -156,7 +159,16 @@ void get_stream_id(Handle handle, uint64_t *id) {
   *id = stream->id;
 }
 
-void get_stream_context(Handle stream, Handle *context) { *context = find_stream(stream)->context; }
+void get_stream_context(Handle handle, Handle *context) {
+  auto stream = ask_about(handle);
+  get_stream_green(handle, context);
+  if (!*context) *context = stream->context;
+}
+
+void get_stream_green(Handle handle, Handle *green) {
+  auto stream = ask_about(handle);
+  *green = handle > per_thread_handle ? stream->green : current_green();
+}
 
 void enqueue(Handle handle, std::function<void()> work) {
   auto stream = use(handle);

@@ -32,6 +32,7 @@ struct Stream {
   uint64_t id;
   Handle context;
   enum Kind { legacy, blocking, non_blocking } kind;
+  Handle green = 0;
   // The first is running. Each runs without the machine's lock.
   std::deque<std::function<void()>> work = {};
   uint64_t finished = 0;

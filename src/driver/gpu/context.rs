@@ -80,7 +80,7 @@ impl Context {
     /// that may be about to free memory.
     fn place_canary(runtime: &Runtime, handle: Handle) -> Outcome<Option<Canary>> {
         let place = || match Canary::place(runtime, false)? {
-            None => Canary::place(runtime, true),
+            None => Ok(runtime.tolerate(Canary::place(runtime, true)).flatten()),
             placed => Ok(placed),
         };
         runtime.within(handle, || runtime.relaxed(place))
@@ -185,6 +185,17 @@ pub(super) fn active_primary(runtime: &'static Runtime, device: i32) -> Outcome<
         return Ok(None);
     }
     Ok(Some(Retained::new(runtime, device)?.handle))
+}
+
+/// The primary context that `live` is a share of, if it is a green one. That one stands for it: its waits cover
+/// the share's work, and it owns what is made there, so no canary could tell when the share ends.
+pub(super) fn primary_behind(runtime: &'static Runtime, live: Handle) -> Outcome<Option<Handle>> {
+    runtime.within(live, || {
+        let primary = active_primary(runtime, runtime.vendor.current_device()?)?;
+        // A full device may refuse the question, which must not keep the context from being waited for.
+        let is_green = || runtime.tolerate(runtime.vendor.current_is_green(runtime)) == Some(true);
+        Ok(primary.filter(|&primary| primary != live && is_green()))
+    })
 }
 
 /// Keeps a primary context going.

@@ -26,6 +26,7 @@ entries! {
         pointer_attributes ["cuPointerGetAttributes"] (u32, &mut i32, &mut &mut u64, usize) -> Code;
     } optional {
         get_id ["cuCtxGetId"] (usize, &mut u64) -> Code;
+        stream_green ["cuStreamGetGreenCtx"] (usize, &mut usize) -> Code;
     }
 }
 
@@ -77,6 +78,16 @@ impl Vendor for Cuda {
 
     fn context_of(&self, stream: usize) -> Outcome<Handle> {
         ask(|context| (self.stream_context)(stream, context)).map(Handle)
+    }
+
+    /// Asking the legacy stream would spoil the capture of a blocking one, so this asks a new stream.
+    fn current_is_green(&self, runtime: &Runtime) -> Outcome<bool> {
+        let Some(get) = self.stream_green else { return Ok(false) };
+        runtime.relaxed(|| {
+            let stream = ask(|stream| (runtime.api.create_stream)(stream, abi::NON_BLOCKING))?;
+            let green = ask(|green| get(stream, green));
+            (runtime.api.destroy_stream)(stream).outcome().and(green).map(|green| green != 0)
+        })
     }
 
     fn open_peer(&self, owner: Handle) -> Outcome {

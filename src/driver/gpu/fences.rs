@@ -59,17 +59,8 @@ impl Fence {
         })
     }
 
-    /// The work of another context ended with that context, so nothing is left to ask or wait for.
     fn while_alive(&self, reach: &Reach, act: impl FnOnce() -> Outcome) -> Outcome {
-        if Arc::ptr_eq(&self.context, &reach.own) {
-            act()
-        } else if !reach.own.is_alive() {
-            Err(abi::CONTEXT_IS_DESTROYED)
-        } else if self.context.is_alive() {
-            act()
-        } else {
-            Ok(())
-        }
+        reach.unless_ended(&self.context, act).unwrap_or(Ok(()))
     }
 
     pub fn into_event(self) -> Event {
@@ -131,9 +122,13 @@ fn in_all_contexts<T>(
     location: Location,
     act: impl Fn(&Arc<Context>) -> Outcome<T>,
 ) -> Outcome<impl Iterator<Item = Outcome<T>>> {
-    let contexts = reach.contexts(location)?.into_iter();
-    Ok(contexts
-        .map(move |context| context.run(|| refuse_blocking_capture(&context).and_then(|()| act(&context)))))
+    let act = move |context: &Arc<Context>| {
+        context.run(|| refuse_blocking_capture(context).and_then(|()| act(context)))
+    };
+    Ok(reach.contexts(location)?.into_iter().filter_map(move |context| match context {
+        Ok(context) => reach.unless_ended(&context, || act(&context)),
+        Err(code) => Some(Err(code)),
+    }))
 }
 
 /// Asking the legacy stream spoils nothing, where using it would.

@@ -87,6 +87,10 @@ impl Vendor for Hip {
         usize::try_from((self.stream_device)(stream)).map(Handle).map_err(|_| abi::INVALID_HANDLE)
     }
 
+    fn current_is_green(&self, _: &Runtime) -> Outcome<bool> {
+        Ok(false)
+    }
+
     fn open_peer(&self, owner: Handle) -> Outcome {
         (self.enable_peer)(owner.0 as i32, 0).outcome()
     }

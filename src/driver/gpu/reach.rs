@@ -1,11 +1,12 @@
 //! The contexts and devices that can reach a pool's memory.
 
+use std::collections::HashMap;
 use std::sync::Arc;
 
 use parking_lot::RwLock;
 
 use super::abi::{self, Outcome, ask};
-use super::context::{Context, Retained, active_primary};
+use super::context::{Context, Retained, active_primary, primary_behind};
 use super::runtime::{Handle, Runtime};
 use crate::base::{Error, Location, Result, Status, Stream};
 
@@ -14,14 +15,19 @@ pub(super) struct Reach {
     pub own: Arc<Context>,
     /// The driver cannot list contexts, so these are the ones that calls have shown us.
     others: RwLock<Vec<Arc<Context>>>,
+    /// Each green context that has been seen: its id, and the primary context that stands for it.
+    greens: RwLock<HashMap<Handle, (u64, Handle)>>,
     peers: RwLock<Vec<Retained>>,
     _primary: Option<Retained>,
 }
 
 impl Reach {
-    /// Binds to the current context if that is alive and on `device`, else to the primary one.
+    /// Binds to the current context if that is alive, on `device` and not green, else to the primary one.
     pub fn bind(runtime: &'static Runtime, device: i32) -> Outcome<Self> {
-        let current = runtime.vendor.current().filter(|_| runtime.vendor.current_device() == Ok(device));
+        let is_fit = |&current: &Handle| {
+            runtime.vendor.current_device() == Ok(device) && primary_behind(runtime, current) == Ok(None)
+        };
+        let current = runtime.vendor.current().filter(is_fit);
         let (own, primary) = match current.and_then(|handle| runtime.tolerate(Context::new(runtime, handle)))
         {
             Some(context) => (context, None),
@@ -33,6 +39,7 @@ impl Reach {
         Ok(Self {
             own: Arc::new(own),
             others: RwLock::default(),
+            greens: RwLock::default(),
             peers: RwLock::default(),
             _primary: primary,
         })
@@ -46,6 +53,9 @@ impl Reach {
         if let Some(known) = self.others.read().iter().find(|context| context.is(live)) {
             return Ok(known.clone());
         }
+        if let Some(primary) = self.primary_for(live)? {
+            return self.learn(primary);
+        }
         let mut others = self.others.write();
         others.retain(|context| context.is_alive());
         if let Some(known) = others.iter().find(|context| context.is(live)) {
@@ -54,6 +64,19 @@ impl Reach {
         let context = Arc::new(Context::new(self.own.runtime, live)?);
         others.push(context.clone());
         Ok(context)
+    }
+
+    /// `primary_behind`, which is slow, asked once for each green context.
+    fn primary_for(&self, live: Handle) -> Outcome<Option<Handle>> {
+        let runtime = self.own.runtime;
+        // Green contexts came after context ids.
+        let Some(id) = runtime.vendor.context_id(live).transpose()? else { return Ok(None) };
+        if let Some(&(_, primary)) = self.greens.read().get(&live).filter(|known| known.0 == id) {
+            return Ok(Some(primary));
+        }
+        let primary = primary_behind(runtime, live)?;
+        self.greens.write().extend(primary.map(|primary| (live, (id, primary))));
+        Ok(primary)
     }
 
     pub fn learn_current(&self) {
@@ -91,26 +114,47 @@ impl Reach {
         }
     }
 
-    /// The live contexts on those devices: the known ones, and every primary one in use.
-    pub fn contexts(&self, location: Location) -> Outcome<Vec<Arc<Context>>> {
+    /// The live contexts on those devices: the known ones, and every primary one in use. One that cannot be met,
+    /// as after a fault there, does not hide the others.
+    pub fn contexts(&self, location: Location) -> Outcome<Vec<Outcome<Arc<Context>>>> {
         if !self.own.is_alive() {
             return Err(abi::CONTEXT_IS_DESTROYED);
         }
         let devices = self.devices(location);
-        let mut contexts = vec![self.own.clone()];
         let others = self.others.read();
-        contexts.extend(
-            others.iter().filter(|other| devices.contains(&other.device) && other.is_alive()).cloned(),
-        );
+        let is_reached = |other: &&Arc<Context>| devices.contains(&other.device) && other.is_alive();
+        let known: Vec<_> =
+            [&self.own].into_iter().chain(others.iter().filter(is_reached)).cloned().collect();
         drop(others);
-        for device in devices {
-            if !contexts.iter().any(|context| context.is_primary && context.device == device)
-                && let Some(primary) = active_primary(self.own.runtime, device)?
-            {
-                contexts.push(self.learn(primary)?);
-            }
+        let unmet: Vec<_> = devices
+            .into_iter()
+            .filter(|&device| !known.iter().any(|context| context.is_primary && context.device == device))
+            .filter_map(|device| active_primary(self.own.runtime, device).transpose())
+            .map(|primary| self.learn(primary?))
+            .collect();
+        Ok(known.into_iter().map(Ok).chain(unmet).collect())
+    }
+
+    /// The work of another context ended with that context, even if that was during `act`. So nothing is left to
+    /// ask or wait for, and its loss must not pass for the pool's.
+    pub fn unless_ended<T>(
+        &self,
+        context: &Arc<Context>,
+        act: impl FnOnce() -> Outcome<T>,
+    ) -> Option<Outcome<T>> {
+        if Arc::ptr_eq(context, &self.own) {
+            return Some(act());
         }
-        Ok(contexts)
+        if !self.own.is_alive() {
+            return Some(Err(abi::CONTEXT_IS_DESTROYED));
+        }
+        match context.is_alive().then(act)? {
+            Err(code) if !context.is_alive() => {
+                self.own.runtime.vendor.forget(code);
+                None
+            }
+            outcome => Some(outcome),
+        }
     }
 
     pub fn add_peer(&self, peer: i32) -> Result<()> {

@@ -7,7 +7,7 @@ use super::library::Library;
 use crate::base::{Error, PageMode, Result, Status};
 
 /// A context as its vendor names it. The same one may later name another context.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(super) struct Handle(pub usize);
 
 /// Where the vendors differ by more than a name. In HIP a device is its own and only context.
@@ -26,6 +26,8 @@ pub(super) trait Vendor: Send + Sync {
     fn leave(&self, previous: Option<Handle>);
     /// `stream` is not a default stream.
     fn context_of(&self, stream: usize) -> Outcome<Handle>;
+    /// The current context is a green one: a share of its device's primary context.
+    fn current_is_green(&self, runtime: &Runtime) -> Outcome<bool>;
     /// Lets the current context reach the plain allocations of `owner`.
     fn open_peer(&self, owner: Handle) -> Outcome;
 

@@ -14,6 +14,19 @@ pub fn destroy_context(context: usize) {
     call(["cuCtxDestroy_v2", ""], &[context]);
 }
 
+/// A green context with all of the first device. It becomes current.
+fn create_green() -> usize {
+    const MULTIPROCESSORS: usize = 1;
+    const WITH_DEFAULT_STREAM: usize = 1;
+    let mut resource = [0u64; 64];
+    let resource = resource.as_mut_ptr() as usize;
+    call(["cuDeviceGetDevResource", ""], &[0, resource, MULTIPROCESSORS]);
+    let description = ask(["cuDevResourceGenerateDesc", ""], &[resource, 1]);
+    let green = ask(["cuGreenCtxCreate", ""], &[description, 0, WITH_DEFAULT_STREAM]);
+    call(["cuCtxSetCurrent", ""], &[ask(["cuCtxFromGreenCtx", ""], &[green])]);
+    green
+}
+
 /// `lose` ends the current context, and `renew` makes another, probably with the same handle.
 fn outlives_its_context(lose: impl Fn(), renew: impl Fn()) {
     let driver = open("");
@@ -85,6 +98,46 @@ gpu_tests! {
             driver.recycle(event);
         }
         driver.synchronize(Location::Device).unwrap();
+    }
+
+    fn a_green_context_is_fenced_through_the_primary_one_and_may_end() {
+        set_device(0);
+        if ask(["cuDriverGetVersion", ""], &[]) < 12040 {
+            return eprintln!("skipped: the driver has no green contexts");
+        }
+        let (made_before, outside) = (open(""), create_stream(NON_BLOCKING));
+        let green = create_green();
+        let (made_inside, stream) = (open(""), create_stream(NON_BLOCKING));
+        for driver in [&*made_before, &*made_inside] {
+            driver.adopt_current_context();
+            driver.adopt(stream).unwrap();
+            SlowWork::on(stream).assert_covered(driver, Location::Device);
+            SlowWork::on(stream).assert_before(driver, &[driver.record(stream).unwrap()]);
+            let (work, event) = (SlowWork::on(outside), driver.record(outside).unwrap());
+            driver.stream_wait(stream, event).unwrap();
+            work.assert_before(driver, &[driver.record(stream).unwrap()]);
+            driver.recycle(event);
+        }
+        destroy_stream(stream);
+        set_device(0);
+        call(["cuGreenCtxDestroy", ""], &[green]);
+        for driver in [made_before, made_inside] {
+            assert!(!driver.is_lost());
+            SlowWork::on(create_stream(NON_BLOCKING)).assert_covered(&*driver, Location::Device);
+        }
+    }
+
+    fn meeting_a_context_does_not_spoil_a_blocking_capture_in_it() {
+        const GLOBAL_MODE: usize = 0;
+        set_device(0);
+        let (driver, context) = (open(""), create_context());
+        let stream = create_stream(BLOCKING);
+        call(["cuStreamBeginCapture_v2", ""], &[stream.0, GLOBAL_MODE]);
+        driver.adopt_current_context();
+        let mut graph = 0usize;
+        call(["cuStreamEndCapture", ""], &[stream.0, &raw mut graph as usize]);
+        SlowWork::on(stream).assert_covered(&*driver, Location::Device);
+        destroy_context(context);
     }
 
     fn a_pool_in_a_created_context_also_fences_the_primary_one() {

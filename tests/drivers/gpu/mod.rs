@@ -33,12 +33,14 @@ fn is_hip() -> bool {
 fn try_call(names: [&str; 2], arguments: &[usize]) -> i32 {
     let library = if is_hip() { c"libamdhip64.so" } else { c"libcuda.so.1" };
     let name = CString::new(names[usize::from(is_hip())]).unwrap();
-    let [a, b, c] = [0, 1, 2].map(|index| arguments.get(index).copied().unwrap_or(0));
+    let [a, b, c, d] = [0, 1, 2, 3].map(|index| arguments.get(index).copied().unwrap_or(0));
     // SAFETY: each caller passes the arguments of the function that it names.
     unsafe {
         let function = libc::dlsym(libc::dlopen(library.as_ptr(), libc::RTLD_LAZY), name.as_ptr());
         assert!(!function.is_null(), "{name:?} is missing");
-        std::mem::transmute::<*mut libc::c_void, extern "C" fn(usize, usize, usize) -> i32>(function)(a, b, c)
+        std::mem::transmute::<*mut libc::c_void, extern "C" fn(usize, usize, usize, usize) -> i32>(function)(
+            a, b, c, d,
+        )
     }
 }
 

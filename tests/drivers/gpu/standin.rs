@@ -14,6 +14,32 @@ fn can_write(stream: Stream, address: Address) -> bool {
     open("").fill(address, 8, 1, stream).is_ok()
 }
 
+const OUT_OF_MEMORY: usize = 2;
+const ILLEGAL_ADDRESS: usize = 700;
+const NOT_SUPPORTED: usize = 801;
+
+fn fail_next_allocations(plain: usize, pinned: usize) {
+    call(["standin_fail_next_allocations"; 2], &[plain, pinned]);
+}
+
+/// Waits for every context on a thread that runs `prepare` first. The wait must last until `release`.
+fn wait_around(
+    driver: &dyn Driver,
+    prepare: impl FnOnce() + Send,
+    release: impl FnOnce(),
+) -> Result<(), Status> {
+    std::thread::scope(|scope| {
+        let waiter = scope.spawn(|| {
+            prepare();
+            driver.synchronize(Location::Host)
+        });
+        std::thread::sleep(Duration::from_millis(50));
+        assert!(!waiter.is_finished(), "the work was not waited for");
+        release();
+        waiter.join().unwrap().map_err(|error| error.status())
+    })
+}
+
 gpu_tests! {
     fn capabilities_follow_what_the_library_offers() {
         let can = open("").device().capabilities;
@@ -66,16 +92,44 @@ gpu_tests! {
 
     fn a_fault_in_one_context_does_not_end_the_wait_for_the_others() {
         let (driver, work) = (open("device=0"), SlowWork::on(stream_of(1)));
-        std::thread::scope(|scope| {
-            let waiter = scope.spawn(|| {
-                call(["standin_fault_next_wait"; 2], &[]);
-                driver.synchronize(Location::Host)
-            });
-            std::thread::sleep(Duration::from_millis(50));
-            assert!(!waiter.is_finished(), "the work was not waited for");
+        let fault = || call(["standin_fault_next_wait"; 2], &[]);
+        assert_eq!(wait_around(&*driver, fault, || drop(work)), Err(Status::Driver));
+    }
+
+    fn a_context_that_cannot_be_met_does_not_end_the_wait_for_the_others() {
+        let (driver, work) = (open("device=0"), SlowWork::on(stream_of(0)));
+        set_device(1);
+        let waited = wait_around(&*driver, || fail_next_allocations(ILLEGAL_ADDRESS, 0), || drop(work));
+        // Only a driver without context ids needs an allocation to meet a primary context.
+        let has_ids = driver.device().capabilities.stream_ids;
+        assert!(is_hip() || waited == if has_ids { Ok(()) } else { Err(Status::Driver) }, "{waited:?}");
+    }
+
+    fn a_context_that_ends_during_a_wait_is_not_taken_for_the_pools() {
+        if is_hip() {
+            return eprintln!("skipped: HIP has no contexts");
+        }
+        let work = SlowWork::on(stream_of(0));
+        let (driver, context) = (open(""), cuda::create_context());
+        driver.adopt_current_context();
+        let meanwhile = || {
+            cuda::destroy_context(context);
             drop(work);
-            assert_eq!(waiter.join().unwrap().unwrap_err().status(), Status::Driver);
-        });
+        };
+        assert_eq!(wait_around(&*driver, || (), meanwhile), Ok(()));
+    }
+
+    fn a_context_in_which_nothing_can_be_allocated_is_waited_for() {
+        if is_hip() {
+            return eprintln!("skipped: HIP has no contexts");
+        }
+        set_device(0);
+        let (driver, context) = (open(""), cuda::create_context());
+        fail_next_allocations(OUT_OF_MEMORY, NOT_SUPPORTED);
+        driver.adopt_current_context();
+        SlowWork::on(create_stream(NON_BLOCKING)).assert_covered(&*driver, Location::Device);
+        drop(driver);
+        cuda::destroy_context(context);
     }
 
     fn a_stream_of_another_device_is_refused_until_that_is_a_peer() {
