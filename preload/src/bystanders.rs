@@ -1,12 +1,13 @@
-//! Contexts other than a block's own whose work may use it, and which the block's pool may not know.
+//! Contexts other than a block's own whose work may use it.
+//!
+//! We wait for those that the program created, and keep them from the block's pool, which could not tell when
+//! another thread is ending one.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 
 use parking_lot::{Mutex, RwLock};
 
-use crate::captures::NoCapture;
-use crate::cuda::{Code, Handle, SUCCESS};
+use crate::cuda::{self, Code, Handle, SUCCESS};
 
 /// Never held across a call to the driver.
 static BYSTANDERS: Mutex<Vec<Arc<Bystander>>> = Mutex::new(Vec::new());
@@ -17,9 +18,6 @@ pub struct Bystander {
     /// Read during a wait and written during the end, since the driver must not be given the handle after that.
     /// So either is held up only by the work that it has to wait for anyway.
     is_alive: RwLock<bool>,
-    /// How many waits were put off, and how many of those a later wait has covered.
-    owed: AtomicU64,
-    paid: AtomicU64,
 }
 
 impl Bystander {
@@ -31,36 +29,31 @@ impl Bystander {
         if let Some(known) = bystanders.iter().find(|known| known.handle == handle && is_alive(known)) {
             return known.clone();
         }
-        let new = Arc::new(Self { handle, is_alive: true.into(), owed: 0.into(), paid: 0.into() });
+        let new = Arc::new(Self { handle, is_alive: true.into() });
         bystanders.push(new.clone());
         new
     }
 
+    /// Another context's fault is not the caller's, and that context runs nothing more.
     pub fn synchronize(&self) -> Result<(), Code> {
-        let is_alive = self.is_alive.read();
-        if *is_alive { self.handle.synchronize() } else { Ok(()) }
+        self.while_alive(Handle::synchronize)
+            .or_else(|code| if cuda::current_context() == Some(self.handle) { Err(code) } else { Ok(()) })
     }
 
-    /// For a free during a capture, when nothing may wait for a context.
-    pub fn put_off_wait(&self) {
-        self.owed.fetch_add(1, SeqCst);
+    /// Spoils a capture only where there is no other way to wait.
+    pub fn wait_beside_captures(&self) {
+        _ = self.while_alive(|handle| {
+            cuda::relaxed(|| handle.wait_as_a_free()).or_else(|_| handle.synchronize())
+        });
+    }
+
+    fn while_alive(&self, wait: impl FnOnce(Handle) -> Result<(), Code>) -> Result<(), Code> {
+        let is_alive = self.is_alive.read();
+        if *is_alive { wait(self.handle) } else { Ok(()) }
     }
 
     pub fn has_ended(&self) -> bool {
         self.is_alive.try_read().is_some_and(|is_alive| !*is_alive)
-    }
-}
-
-/// Makes the waits that were put off. Each stays owed until it is over, so that no other thread skips it.
-pub fn wait(_: &NoCapture) {
-    let bystanders = BYSTANDERS.lock().clone();
-    for bystander in bystanders {
-        let owed = bystander.owed.load(SeqCst);
-        if bystander.paid.load(SeqCst) < owed {
-            // A context that has faulted runs nothing more.
-            _ = bystander.synchronize();
-            bystander.paid.fetch_max(owed, SeqCst);
-        }
     }
 }
 

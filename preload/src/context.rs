@@ -1,16 +1,17 @@
 //! The memory that we keep for one of the program's contexts.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashMap;
 use std::ffi::c_int;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Once};
 
 use parking_lot::{Mutex, RwLock};
 
-use crate::bystanders::{self, Bystander};
+use crate::bystanders::Bystander;
 use crate::captures::NoCapture;
 use crate::cuda::{self, Code, Handle, INVALID_VALUE, OUT_OF_MEMORY, Stream, UNKNOWN};
 use crate::pool::{self, Block, Failure, Memory, Options, Pool, PoolId};
+use crate::postponed::Postponed;
 use crate::summary::Peaks;
 use crate::whole::{self, WholeBlocks};
 use crate::{process, settings};
@@ -46,11 +47,12 @@ pub struct Context {
     trims_fence: bool,
     /// Since the last trim, some free may have returned before the GPU was done with its block.
     has_unwaited_frees: AtomicBool,
-    /// Some block has notes or a postponed free. Spares the other programs the two locks below.
+    /// One of the next three has been used. Spares the other programs their locks.
     has_extras: AtomicBool,
     notes: Mutex<HashMap<usize, Notes>>,
-    /// Blocks that the program freed during a capture.
-    postponed: Mutex<HashSet<usize>>,
+    postponed: Postponed,
+    /// Created contexts that have had to do with a free. Every later free that waits also waits for them.
+    guests: Mutex<Vec<Arc<Bystander>>>,
 }
 
 impl Context {
@@ -74,7 +76,8 @@ impl Context {
             has_unwaited_frees: false.into(),
             has_extras: false.into(),
             notes: Mutex::default(),
-            postponed: Mutex::default(),
+            postponed: Postponed::default(),
+            guests: Mutex::default(),
         })
     }
 
@@ -82,9 +85,29 @@ impl Context {
         self.pool.read().as_ref().map(work)
     }
 
-    pub fn end(&self) {
-        let pool = self.pool.write().take();
-        drop(pool);
+    /// For calls that free or wait, in which a pool would meet whatever context is current.
+    fn with_pool_at_home<T>(&self, work: impl FnOnce(&Pool) -> T) -> Option<T> {
+        self.with_pool(|pool| self.handle.current_if_possible(|| work(pool)))
+    }
+
+    /// Ends all use of the pool, which is then safe to drop.
+    pub fn close(&self) -> Option<Pool> {
+        self.postponed.await_releases();
+        if self.postponed.bytes() > 0 {
+            self.guests().iter().for_each(|guest| guest.wait_beside_captures());
+        }
+        self.pool.write().take()
+    }
+
+    pub fn add_guest(&self, guest: Arc<Bystander>) {
+        let mut guests = self.guests.lock();
+        guests.retain(|known| !known.has_ended() && !Arc::ptr_eq(known, &guest));
+        guests.push(guest);
+        self.has_extras.store(true, Relaxed);
+    }
+
+    pub fn guests(&self) -> Vec<Arc<Bystander>> {
+        if self.has_extras.load(Relaxed) { self.guests.lock().clone() } else { Vec::new() }
     }
 
     pub fn serves(&self, size: usize) -> bool {
@@ -96,7 +119,9 @@ impl Context {
             Memory::Device if self.options.wants_whole_blocks() => {
                 let failure =
                     |code| if code == OUT_OF_MEMORY { Failure::OutOfMemory } else { Failure::Other };
-                return self.whole.allocate(size).map_err(failure);
+                return self
+                    .with_pool(|_| self.whole.allocate(size).map_err(failure))
+                    .unwrap_or(Err(Failure::Other));
             }
             Memory::Device => whole::unit_for(size),
             Memory::Pinned if size >= HOST_PAGE => HOST_PAGE,
@@ -105,21 +130,19 @@ impl Context {
         self.with_pool(|pool| pool.allocate(size, alignment, memory)).unwrap_or(Err(Failure::Other))
     }
 
-    /// Frees a block of the pool.
+    /// Frees a block of the pool. `stream` is one of this context.
     pub fn free(&self, address: usize, stream: Option<Stream>, no_capture: &NoCapture) -> Result<(), Code> {
         if self.has_extras.load(Relaxed) {
-            self.notes.lock().remove(&address);
-            self.free_postponed(no_capture);
-        }
-        let free = |pool: &Pool| match pool.free(address, stream) {
-            // The pool cannot follow a stream of another device, but waiting for everything covers it.
-            Err(Failure::Other) if stream.is_some() => {
-                cuda::current_context().map(Handle::synchronize);
-                pool.free(address, None)
+            if self.postponed.contains(address) {
+                return Err(INVALID_VALUE);
             }
-            result => result,
-        };
-        let result = self.with_pool(free).unwrap_or(Err(Failure::InvalidPointer));
+            self.notes.lock().remove(&address);
+            if stream.is_none() {
+                self.free_postponed(no_capture);
+            }
+        }
+        let result =
+            self.with_pool_at_home(|pool| pool.free(address, stream)).unwrap_or(Err(Failure::InvalidPointer));
         if stream.is_some() {
             self.has_unwaited_frees.store(true, Relaxed);
         }
@@ -140,26 +163,24 @@ impl Context {
         self.handle.synchronize().inspect_err(|_| self.has_failed.store(true, Relaxed))
     }
 
-    /// Keeps a block of the pool out of use until a call that may wait. That call also waits for `users`.
-    pub fn postpone_free(
-        &self,
-        address: usize,
-        users: impl IntoIterator<Item = Arc<Bystander>>,
-    ) -> Result<(), Code> {
-        users.into_iter().for_each(|user| user.put_off_wait());
+    /// Keeps a block of the pool out of use until a call that may wait. Past `max_idle`, this is that call.
+    pub fn postpone_free(&self, block: &Block, no_capture: Option<&NoCapture>) -> Result<(), Code> {
         self.has_extras.store(true, Relaxed);
-        if self.postponed.lock().insert(address) { Ok(()) } else { Err(INVALID_VALUE) }
+        self.postponed.add(block)?;
+        if let Some(no_capture) = no_capture.filter(|_| self.postponed.bytes() > self.options.max_idle) {
+            self.free_postponed(no_capture);
+        }
+        Ok(())
     }
 
-    fn free_postponed(&self, no_capture: &NoCapture) {
-        let postponed = std::mem::take(&mut *self.postponed.lock());
-        if !postponed.is_empty() {
-            bystanders::wait(no_capture);
-        }
-        for address in postponed {
-            self.notes.lock().remove(&address);
-            self.with_pool(|pool| pool.free(address, None));
-        }
+    fn free_postponed(&self, _: &NoCapture) {
+        self.postponed.release(|addresses| {
+            self.guests().iter().for_each(|guest| _ = guest.synchronize());
+            for address in addresses {
+                self.notes.lock().remove(&address);
+                self.with_pool_at_home(|pool| pool.free(address, None));
+            }
+        });
     }
 
     /// Gives every idle byte back to the driver, and keeps doing so until the device has room again: some of what
@@ -182,13 +203,17 @@ impl Context {
     fn trim(&self, no_capture: Option<&NoCapture>) {
         if let Some(no_capture) = no_capture {
             self.free_postponed(no_capture);
+            self.postponed.await_releases();
             self.has_unwaited_frees.store(false, Relaxed);
         }
-        self.whole.trim();
-        // A fence of the whole context spoils a capture.
-        if no_capture.is_some() || !(self.trims_fence || self.has_unwaited_frees.load(Relaxed)) {
-            self.with_pool(Pool::trim);
-        }
+        // Whole blocks too, since the context cannot end while its pool is in use.
+        self.with_pool_at_home(|pool| {
+            self.whole.trim();
+            // A fence of the whole context spoils a capture.
+            if no_capture.is_some() || !(self.trims_fence || self.has_unwaited_frees.load(Relaxed)) {
+                pool.trim();
+            }
+        });
     }
 
     /// Lets `device` reach the pool's pages. Whole blocks are the driver's, and it sees to them.

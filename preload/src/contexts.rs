@@ -11,7 +11,7 @@ use crate::bystanders::{self, Bystander};
 use crate::captures::NoCapture;
 use crate::context::Context;
 use crate::cuda::{self, Code, Handle, OUT_OF_MEMORY, SUCCESS, UNKNOWN};
-use crate::pool::{self, Block, Failure, Memory, PoolId};
+use crate::pool::{self, Block, Failure, Memory, Pool, PoolId};
 use crate::summary::{self, Peaks};
 use crate::{captures, process, settings};
 
@@ -83,7 +83,7 @@ fn add(handle: Handle, id: u64, no_capture: &NoCapture) -> Option<Arc<Context>> 
     for peer in peers_of(handle) {
         // Without a pool, the context's blocks come from the driver, which does reach the peer.
         if open(&context, peer.device).is_err() {
-            context.end();
+            drop(context.close());
         }
     }
     CONTEXTS.write().push(context.clone());
@@ -135,29 +135,33 @@ fn peers_of(owner: Handle) -> Vec<Peer> {
     PEERS.lock().iter().filter(|peer| peer.owner == owner).cloned().collect()
 }
 
+/// `user` has a part in a free of a block of `context`.
+pub fn note_user(context: &Context, user: Option<Handle>) {
+    if let Some(user) = user.filter(|&user| user != context.handle && user.is_created()) {
+        context.add_guest(Bystander::of(user));
+    }
+}
+
 /// Waits for every context that may be using a block of `context`.
 pub fn wait_for_users(context: &Context) -> Result<(), Code> {
     context.synchronize()?;
-    peers_of(context.handle).iter().try_for_each(|peer| peer.visitor.synchronize())
+    let visitors = peers_of(context.handle).into_iter().map(|peer| peer.visitor);
+    visitors.chain(context.guests()).try_for_each(|user| user.synchronize())
 }
 
-/// Of a peer device's contexts, the pool itself waits only for the primary one.
-fn unseen_visitors(context: &Context) -> impl Iterator<Item = Arc<Bystander>> {
+fn created_visitors(context: &Context) -> impl Iterator<Item = Arc<Bystander>> {
     peers_of(context.handle).into_iter().filter(|peer| !peer.is_primary).map(|peer| peer.visitor)
 }
 
-pub fn wait_for_unseen_visitors(context: &Context) -> Result<(), Code> {
-    unseen_visitors(context).try_for_each(|visitor| visitor.synchronize())
+/// The pool itself waits for its own context and for primary ones.
+pub fn wait_for_created_users(context: &Context) -> Result<(), Code> {
+    created_visitors(context).chain(context.guests()).try_for_each(|user| user.synchronize())
 }
 
-/// Those visitors, and the current context if it is another that the program created.
-pub fn created_users(context: &Context) -> impl Iterator<Item = Arc<Bystander>> {
-    let is_created = |&current: &Handle| {
-        cuda::current_device().is_ok_and(|device| cuda::active_primary(device) != Some(current))
-            && !cuda::current_is_green()
-    };
-    let current = cuda::current_context().filter(|&current| current != context.handle).filter(is_created);
-    unseen_visitors(context).chain(current.map(Bystander::of))
+/// The visitors become guests, since they may turn their access off before the block is released.
+pub fn postpone_free(found: &Found, no_capture: Option<&NoCapture>) -> Result<(), Code> {
+    created_visitors(&found.context).for_each(|visitor| found.context.add_guest(visitor));
+    found.context.postpone_free(&found.block, no_capture)
 }
 
 fn open(context: &Context, device: c_int) -> Result<(), Code> {
@@ -200,7 +204,7 @@ fn record_peaks() {
 /// Releases the context's blocks, as the driver does its own. Mapped pages would outlive it.
 fn end(handle: Handle) {
     PEERS.lock().retain(|peer| peer.visitor.handle != handle);
-    forget(handle).iter().for_each(|context| context.end());
+    drop(forget(handle));
 }
 
 /// The same around the call that ends the context. A pool whose context is alive gets a last check, but waits for
@@ -212,31 +216,27 @@ fn end_by(handle: Handle, real: impl Fn() -> Code) -> Code {
         PEERS.lock().retain(|peer| !peer.visitor.has_ended());
         code
     };
+    let pools = forget(handle);
     if let Some(no_capture) = NoCapture::get() {
-        for context in forget(handle) {
+        if !pools.is_empty() {
             // A destroy waits for the current context too, whose work may be waiting for this very thread.
-            let end = || {
-                context.end();
-                Ok(())
-            };
-            handle.while_current(end).unwrap_or_else(|_| context.end());
+            handle.current_if_possible(|| drop(pools));
         }
         drop(no_capture);
         return real();
     }
-    let ended = forget(handle);
     let code = real();
-    ended.iter().for_each(|context| context.end());
+    drop(pools);
     code
 }
 
-fn forget(handle: Handle) -> Vec<Arc<Context>> {
+fn forget(handle: Handle) -> Vec<Pool> {
     record_peaks();
-    let ended = CONTEXTS.write().extract_if(.., |context| context.handle == handle).collect();
+    let ended: Vec<_> = CONTEXTS.write().extract_if(.., |context| context.handle == handle).collect();
     PEERS.lock().retain(|peer| peer.owner != handle);
     ATTACHED.lock().retain(|&attached| attached != handle);
     captures::forget_context(handle);
-    ended
+    ended.iter().filter_map(|context| context.close()).collect()
 }
 
 /// The driver refuses to destroy a primary context.
@@ -245,6 +245,10 @@ pub fn destroy(handle: Handle, real: impl Fn() -> Code) -> Code {
         return end_by(handle, real);
     }
     real()
+}
+
+pub fn destroy_green(green: usize, real: impl Fn() -> Code) -> Code {
+    cuda::context_of_green(green).map_or_else(&real, |handle| destroy(handle, &real))
 }
 
 pub fn attach(real: impl Fn() -> Code) -> Code {

@@ -96,6 +96,7 @@ calls! {
     context_get_current = "cuCtxGetCurrent"(context: &mut Handle);
     context_get_id = "cuCtxGetId"(context: Handle, id: &mut u64);
     context_get_device = "cuCtxGetDevice"(device: &mut c_int);
+    context_from_green = "cuCtxFromGreenCtx"(context: &mut Handle, green: usize);
     context_push = "cuCtxPushCurrent_v2"(context: Handle);
     context_pop = "cuCtxPopCurrent_v2"(context: &mut Handle);
     context_synchronize = "cuCtxSynchronize"();
@@ -133,19 +134,22 @@ pub fn current_device() -> Result<c_int, Code> {
     result_of(context_get_device)
 }
 
-/// The current context is a share of a primary one, which owns what is allocated in it.
+/// The current context is a share of a primary one, which owns what is allocated in it. Like any question about
+/// the legacy stream but `is_capturing`, this spoils the capture of a blocking stream.
 pub fn current_is_green() -> bool {
-    is_green(Stream::LEGACY)
+    result_of(|green| stream_get_green_context(Stream::LEGACY, green)).is_ok_and(|green| green != 0)
 }
 
-fn is_green(stream: Stream) -> bool {
-    result_of(|green| stream_get_green_context(stream, green)).is_ok_and(|green| green != 0)
+/// Some drivers do not name a green one.
+pub fn context_of(stream: Stream) -> Option<Handle> {
+    if matches!(stream, Stream::LEGACY | Stream::PER_THREAD) {
+        return current_context();
+    }
+    result_of(|context| stream_get_context(stream, context)).ok()
 }
 
-/// The context of a stream that is not capturing, unless it is `own` or green. The primary one stands for those.
-pub fn other_context_of(stream: Stream, own: Handle) -> Option<Handle> {
-    let context = result_of(|context| stream_get_context(stream, context)).ok();
-    context.filter(|&context| context != own && !is_green(stream))
+pub fn context_of_green(green: usize) -> Option<Handle> {
+    result_of(|context| context_from_green(context, green)).ok()
 }
 
 /// Free and total bytes of the current device.
@@ -181,6 +185,14 @@ pub fn allocate(size: usize) -> Result<usize, Code> {
     result_of(|address| memory_allocate(address, size))
 }
 
+/// In any other mode, a capture would refuse an allocation or a free, and be spoilt by it.
+pub fn relaxed(work: impl FnOnce() -> Result<(), Code>) -> Result<(), Code> {
+    let mut mode = RELAXED_CAPTURE;
+    exchange_capture_mode(&mut mode)?;
+    let result = work();
+    exchange_capture_mode(&mut mode).and(result)
+}
+
 impl Handle {
     /// Tells this context from an earlier one with the same handle. Drivers before CUDA 12 give 0 for all.
     pub fn id(self) -> Result<u64, Code> {
@@ -197,17 +209,28 @@ impl Handle {
         result_of(context_pop).and(result)
     }
 
+    /// As `while_current`, for work that must be done even if the context is past use.
+    pub fn current_if_possible<T>(self, work: impl FnOnce() -> T) -> T {
+        let is_pushed = current_context() != Some(self) && context_push(self).is_ok();
+        let result = work();
+        if is_pushed {
+            _ = result_of(context_pop);
+        }
+        result
+    }
+
+    /// Not a primary context. A green one counts.
+    pub fn is_created(self) -> bool {
+        self.while_current(current_device).is_ok_and(|device| active_primary(device) != Some(self))
+    }
+
     /// Spoils any capture in this context.
     pub fn synchronize(self) -> Result<(), Code> {
         self.while_current(context_synchronize)
     }
 
-    /// In any mode but the relaxed one, a capture would refuse this free and be spoilt by it.
     pub fn free(self, address: usize) -> Result<(), Code> {
-        let mut mode = RELAXED_CAPTURE;
-        exchange_capture_mode(&mut mode)?;
-        let result = self.while_current(|| memory_free(address));
-        exchange_capture_mode(&mut mode).and(result)
+        relaxed(|| self.while_current(|| memory_free(address)))
     }
 
     /// Waits, or refuses, exactly as a free of the driver's does during a capture: by making one.

@@ -19,6 +19,8 @@ mod captures;
 
 mod bystanders;
 
+mod postponed;
+
 mod whole;
 
 mod context;

@@ -2,7 +2,6 @@
 
 use std::ffi::{c_int, c_uint};
 
-use crate::bystanders::Bystander;
 use crate::captures::NoCapture;
 use crate::contexts::{self, Found};
 use crate::cuda::{self, Code, INVALID_VALUE, OUT_OF_MEMORY, SUCCESS, Stream};
@@ -87,14 +86,14 @@ fn route(
     address: usize,
     memory: Memory,
     real: impl Fn() -> Code,
-    ours: impl FnOnce(Found) -> Result<(), Code>,
+    ours: impl FnOnce(&Found) -> Result<(), Code>,
 ) -> Code {
     if address == 0 {
         return real();
     }
     match contexts::find_block(address) {
         Some(found) if (found.block.base, found.block.memory) == (address, memory) => {
-            cuda::code_of(ours(found).inspect(|()| POOLED.frees.count()))
+            cuda::code_of(ours(&found).inspect(|()| POOLED.frees.count()))
         }
         Some(_) => INVALID_VALUE,
         // The driver would take a second free for that of the slab or cached block that starts there.
@@ -107,18 +106,19 @@ fn route(
 }
 
 pub fn free(address: usize, memory: Memory, real: impl Fn() -> Code) -> Code {
-    route(address, memory, &real, |Found { context, is_whole, .. }| match NoCapture::get() {
+    route(address, memory, &real, |found @ Found { context, is_whole, .. }| match NoCapture::get() {
         Some(no_capture) if process::is_running() => {
-            if is_whole {
-                context.whole.free(address, || contexts::wait_for_users(&context))?;
+            contexts::note_user(context, cuda::current_context());
+            if *is_whole {
+                context.whole.free(address, || contexts::wait_for_users(context))?;
             } else {
-                contexts::wait_for_unseen_visitors(&context)?;
+                contexts::wait_for_created_users(context)?;
                 context.free(address, None, &no_capture)?;
             }
             context.relieve_if_full(&no_capture);
             Ok(())
         }
-        _ if is_whole => context.whole.hand_over(address, &real),
+        _ if *is_whole => context.whole.hand_over(address, &real),
         // At exit the pool is closed, but a static destructor may still count on the wait.
         Some(_) => context.synchronize(),
         None => {
@@ -127,32 +127,30 @@ pub fn free(address: usize, memory: Memory, real: impl Fn() -> Code) -> Code {
                 .handle
                 .wait_as_a_free()
                 .or_else(|code| if code == OUT_OF_MEMORY { Ok(()) } else { Err(code) })?;
-            context.postpone_free(address, contexts::created_users(&context))
+            contexts::note_user(context, cuda::current_context());
+            contexts::postpone_free(found, None)
         }
     })
 }
 
 pub fn free_on_stream(address: usize, stream: Stream, real: impl Fn() -> Code) -> Code {
-    route(address, Memory::Device, &real, |Found { context, is_whole, .. }| {
-        if is_whole {
+    route(address, Memory::Device, &real, |found @ Found { context, is_whole, .. }| {
+        if *is_whole {
             return context.whole.hand_over(address, &real);
         }
         // A graph can free only what a graph allocated.
         if cuda::is_capturing(stream)? {
             return Err(INVALID_VALUE);
         }
-        let Some(no_capture) = NoCapture::get().filter(|_| process::is_running()) else {
-            let user = cuda::other_context_of(stream, context.handle).map(Bystander::of);
-            return context.postpone_free(address, user);
-        };
-        // A default stream means that of the current context, and the pool would take it for its own.
-        let is_default = matches!(stream, Stream::LEGACY | Stream::PER_THREAD);
-        match cuda::current_context() {
-            Some(current) if is_default && current != context.handle => {
-                current.synchronize()?;
-                context.free(address, None, &no_capture)
+        let user = cuda::context_of(stream);
+        match NoCapture::get().filter(|_| process::is_running()) {
+            Some(no_capture) if user == Some(context.handle) => {
+                context.free(address, Some(stream), &no_capture)
             }
-            _ => context.free(address, Some(stream), &no_capture),
+            no_capture => {
+                contexts::note_user(context, user);
+                contexts::postpone_free(found, no_capture.as_ref())
+            }
         }
     })
 }
