@@ -30,7 +30,7 @@ impl Fence {
         let record = reach.own.runtime.api.record_context.ok_or(abi::NOT_SUPPORTED)?;
         in_all_contexts(reach, location, |context| {
             Self::record(context, |event| record(context.handle.0, event))
-        })?
+        })
         .collect()
     }
 
@@ -89,7 +89,7 @@ pub(super) fn synchronize(reach: &Reach, location: Location) -> Outcome {
     let runtime = reach.own.runtime;
     let wait = |_: &Arc<Context>| runtime.relaxed(|| (runtime.api.synchronize)().outcome());
     let mut result = Ok(());
-    for outcome in in_all_contexts(reach, location, wait)? {
+    for outcome in in_all_contexts(reach, location, wait) {
         match outcome {
             Err(code) if code.blames_capture() => return Err(code),
             Err(code) if result.is_ok() => result = Err(code),
@@ -121,14 +121,14 @@ fn in_all_contexts<T>(
     reach: &Reach,
     location: Location,
     act: impl Fn(&Arc<Context>) -> Outcome<T>,
-) -> Outcome<impl Iterator<Item = Outcome<T>>> {
+) -> impl Iterator<Item = Outcome<T>> {
     let act = move |context: &Arc<Context>| {
         context.run(|| refuse_blocking_capture(context).and_then(|()| act(context)))
     };
-    Ok(reach.contexts(location)?.into_iter().filter_map(move |context| match context {
+    reach.contexts(location).into_iter().filter_map(move |context| match context {
         Ok(context) => reach.unless_ended(&context, || act(&context)),
         Err(code) => Some(Err(code)),
-    }))
+    })
 }
 
 /// Asking the legacy stream spoils nothing, where using it would.

@@ -114,25 +114,21 @@ impl Reach {
         }
     }
 
-    /// The live contexts on those devices: the known ones, and every primary one in use. One that cannot be met,
-    /// as after a fault there, does not hide the others.
-    pub fn contexts(&self, location: Location) -> Outcome<Vec<Outcome<Arc<Context>>>> {
-        if !self.own.is_alive() {
-            return Err(abi::CONTEXT_IS_DESTROYED);
-        }
+    /// Our own context, then the live ones on those devices: the known ones, and every primary one in use. One that
+    /// cannot be met, as after a fault there, does not hide the others.
+    pub fn contexts(&self, location: Location) -> Vec<Outcome<Arc<Context>>> {
         let devices = self.devices(location);
-        let others = self.others.read();
         let is_reached = |other: &&Arc<Context>| devices.contains(&other.device) && other.is_alive();
-        let known: Vec<_> =
-            [&self.own].into_iter().chain(others.iter().filter(is_reached)).cloned().collect();
-        drop(others);
-        let unmet: Vec<_> = devices
-            .into_iter()
-            .filter(|&device| !known.iter().any(|context| context.is_primary && context.device == device))
-            .filter_map(|device| active_primary(self.own.runtime, device).transpose())
-            .map(|primary| self.learn(primary?))
-            .collect();
-        Ok(known.into_iter().map(Ok).chain(unmet).collect())
+        let mut contexts = vec![Ok(self.own.clone())];
+        contexts.extend(self.others.read().iter().filter(is_reached).cloned().map(Ok));
+        for &device in &devices {
+            let is_primary = |context: &Arc<Context>| context.is_primary && context.device == device;
+            if !contexts.iter().flatten().any(is_primary) && self.own.is_alive() {
+                let primary = active_primary(self.own.runtime, device).transpose();
+                contexts.extend(primary.map(|primary| self.learn(primary?)));
+            }
+        }
+        contexts
     }
 
     /// The work of another context ended with that context, even if that was during `act`. So nothing is left to
