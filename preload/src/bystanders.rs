@@ -1,7 +1,7 @@
 //! Contexts other than a block's own whose work may use it.
 //!
-//! We wait for those that the program created, and keep them from the block's pool, which could not tell when
-//! another thread is ending one.
+//! We wait for them ourselves, and keep those that the program created from the block's pool, which could not tell
+//! when another thread is ending one.
 
 use std::sync::Arc;
 
@@ -16,7 +16,7 @@ static BYSTANDERS: Mutex<Vec<Arc<Bystander>>> = Mutex::new(Vec::new());
 pub struct Bystander {
     pub handle: Handle,
     /// Read during a wait and written during the end, since the driver must not be given the handle after that.
-    /// So either is held up only by the work that it has to wait for anyway.
+    /// So a wait lasts as long as a destroy that is under way, which a driver may let wait for the whole device.
     is_alive: RwLock<bool>,
 }
 
@@ -54,6 +54,21 @@ impl Bystander {
 
     pub fn has_ended(&self) -> bool {
         self.is_alive.try_read().is_some_and(|is_alive| !*is_alive)
+    }
+}
+
+/// Bystanders, each of them once.
+#[derive(Default)]
+pub struct Group(Vec<Arc<Bystander>>);
+
+impl Group {
+    pub fn add(&mut self, member: Arc<Bystander>) {
+        self.0.retain(|known| !known.has_ended() && !Arc::ptr_eq(known, &member));
+        self.0.push(member);
+    }
+
+    pub fn members(&self) -> &[Arc<Bystander>] {
+        &self.0
     }
 }
 

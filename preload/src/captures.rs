@@ -23,10 +23,10 @@ struct Origin {
 }
 
 impl Origin {
-    fn new(stream: Stream) -> Self {
+    fn new(stream: Stream, context: Option<Handle>) -> Self {
         // SAFETY: no precondition.
         let thread = if stream == Stream::PER_THREAD { unsafe { libc::pthread_self() } } else { 0 };
-        Self { stream, thread, context: cuda::current_context() }
+        Self { stream, thread, context }
     }
 
     fn is_same_stream(&self, other: &Self) -> bool {
@@ -63,9 +63,9 @@ pub fn begin(stream: Stream, real: impl Fn() -> Code) -> Code {
     while INSIDE.load(SeqCst) > 0 {
         std::thread::sleep(Duration::from_micros(10));
     }
+    let origin = Origin::new(stream, cuda::context_of(stream.or(Stream::LEGACY)));
     let code = real();
     if code == SUCCESS {
-        let origin = Origin::new(stream);
         ORIGINS.lock().push(origin);
     } else {
         OPEN.fetch_sub(1, SeqCst);
@@ -87,7 +87,7 @@ fn close(stream: Stream, real: impl Fn() -> Code, is_over: impl Fn(Code) -> bool
         return real();
     }
     // Taken out first, because once the call is made another thread may get the handle and begin on it.
-    let wanted = Origin::new(stream);
+    let wanted = Origin::new(stream, cuda::current_context());
     let origin = ORIGINS.lock().extract_if(.., |origin| origin.is_same_stream(&wanted)).next();
     let code = real();
     match origin {

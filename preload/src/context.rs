@@ -7,7 +7,7 @@ use std::sync::{Arc, Once};
 
 use parking_lot::{Mutex, RwLock};
 
-use crate::bystanders::Bystander;
+use crate::bystanders::{Bystander, Group};
 use crate::captures::NoCapture;
 use crate::cuda::{self, Code, Handle, INVALID_VALUE, OUT_OF_MEMORY, Stream, UNKNOWN};
 use crate::pool::{self, Block, Failure, Memory, Options, Pool, PoolId};
@@ -52,7 +52,7 @@ pub struct Context {
     notes: Mutex<HashMap<usize, Notes>>,
     postponed: Postponed,
     /// Created contexts that have had to do with a free. Every later free that waits also waits for them.
-    guests: Mutex<Vec<Arc<Bystander>>>,
+    guests: Mutex<Group>,
 }
 
 impl Context {
@@ -92,22 +92,24 @@ impl Context {
 
     /// Ends all use of the pool, which is then safe to drop.
     pub fn close(&self) -> Option<Pool> {
+        self.postponed.release(|_, users| self.wait_for(users, Bystander::wait_beside_captures));
         self.postponed.await_releases();
-        if self.postponed.bytes() > 0 {
-            self.guests().iter().for_each(|guest| guest.wait_beside_captures());
-        }
         self.pool.write().take()
     }
 
     pub fn add_guest(&self, guest: Arc<Bystander>) {
-        let mut guests = self.guests.lock();
-        guests.retain(|known| !known.has_ended() && !Arc::ptr_eq(known, &guest));
-        guests.push(guest);
+        self.guests.lock().add(guest);
         self.has_extras.store(true, Relaxed);
     }
 
     pub fn guests(&self) -> Vec<Arc<Bystander>> {
-        if self.has_extras.load(Relaxed) { self.guests.lock().clone() } else { Vec::new() }
+        if self.has_extras.load(Relaxed) { self.guests.lock().members().to_vec() } else { Vec::new() }
+    }
+
+    /// For the users of postponed blocks, and for the guests.
+    fn wait_for(&self, mut users: Group, wait: impl Fn(&Bystander)) {
+        self.guests().into_iter().for_each(|guest| users.add(guest));
+        users.members().iter().for_each(|user| wait(user));
     }
 
     pub fn serves(&self, size: usize) -> bool {
@@ -164,9 +166,14 @@ impl Context {
     }
 
     /// Keeps a block of the pool out of use until a call that may wait. Past `max_idle`, this is that call.
-    pub fn postpone_free(&self, block: &Block, no_capture: Option<&NoCapture>) -> Result<(), Code> {
+    pub fn postpone_free(
+        &self,
+        block: &Block,
+        users: Vec<Arc<Bystander>>,
+        no_capture: Option<&NoCapture>,
+    ) -> Result<(), Code> {
         self.has_extras.store(true, Relaxed);
-        self.postponed.add(block)?;
+        self.postponed.add(block, users)?;
         if let Some(no_capture) = no_capture.filter(|_| self.postponed.bytes() > self.options.max_idle) {
             self.free_postponed(no_capture);
         }
@@ -174,8 +181,8 @@ impl Context {
     }
 
     fn free_postponed(&self, _: &NoCapture) {
-        self.postponed.release(|addresses| {
-            self.guests().iter().for_each(|guest| _ = guest.synchronize());
+        self.postponed.release(|addresses, users| {
+            self.wait_for(users, |user| _ = user.synchronize());
             for address in addresses {
                 self.notes.lock().remove(&address);
                 self.with_pool_at_home(|pool| pool.free(address, None));
@@ -185,9 +192,9 @@ impl Context {
 
     /// Gives every idle byte back to the driver, and keeps doing so until the device has room again: some of what
     /// needs that room, such as loading a kernel, cannot be seen or retried.
-    pub fn make_room(&self) {
+    pub fn make_room(&self, no_capture: Option<&NoCapture>) {
         self.is_full.store(true, Relaxed);
-        self.trim(NoCapture::get().as_ref());
+        self.trim(no_capture);
     }
 
     pub fn relieve_if_full(&self, no_capture: &NoCapture) {

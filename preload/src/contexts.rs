@@ -11,16 +11,16 @@ use crate::bystanders::{self, Bystander};
 use crate::captures::NoCapture;
 use crate::context::Context;
 use crate::cuda::{self, Code, Handle, OUT_OF_MEMORY, SUCCESS, UNKNOWN};
+use crate::peers::{self, Peer};
 use crate::pool::{self, Block, Failure, Memory, Pool, PoolId};
 use crate::summary::{self, Peaks};
-use crate::{captures, process, settings};
+use crate::{captures, greens, process, settings, users};
 
 /// How long an allocation waits for another thread to make a pool.
 const PATIENCE: Duration = Duration::from_secs(1);
 
 /// Never held across a call that may wait.
 static CONTEXTS: RwLock<Vec<Arc<Context>>> = RwLock::new(Vec::new());
-static PEERS: Mutex<Vec<Peer>> = Mutex::new(Vec::new());
 /// A context appears here once for each `cuCtxAttach` that has not been undone.
 static ATTACHED: Mutex<Vec<Handle>> = Mutex::new(Vec::new());
 
@@ -30,15 +30,6 @@ static MAKING: Mutex<()> = Mutex::new(());
 static ADDING: Mutex<()> = Mutex::new(());
 /// Keeps a primary context from starting again between its release and our noticing that it ended.
 static RETAINING: RwLock<()> = RwLock::new(());
-
-/// `visitor`, on `device`, may touch the memory of `owner`.
-#[derive(Clone)]
-struct Peer {
-    owner: Handle,
-    visitor: Arc<Bystander>,
-    device: c_int,
-    is_primary: bool,
-}
 
 pub struct Found {
     pub context: Arc<Context>,
@@ -80,7 +71,7 @@ fn add(handle: Handle, id: u64, no_capture: &NoCapture) -> Option<Arc<Context>> 
     }
     let context = Arc::new(Context::new(handle, id, no_capture)?);
     let _adding = ADDING.lock();
-    for peer in peers_of(handle) {
+    for peer in peers::of(handle) {
         // Without a pool, the context's blocks come from the driver, which does reach the peer.
         if open(&context, peer.device).is_err() {
             drop(context.close());
@@ -117,51 +108,18 @@ pub fn find_block(address: usize) -> Option<Found> {
 }
 
 /// Gives back all idle memory. False if there can be none.
-pub fn make_room() -> bool {
+pub fn make_room(no_capture: Option<&NoCapture>) -> bool {
     let contexts = if process::is_running() { all() } else { Vec::new() };
-    contexts.iter().for_each(|context| context.make_room());
+    contexts.iter().for_each(|context| context.make_room(no_capture));
     !contexts.is_empty()
 }
 
 /// For a call of the driver's that may need the memory that we keep idle.
 pub fn retry(real: impl Fn() -> Code) -> Code {
     match real() {
-        OUT_OF_MEMORY if make_room() => real(),
+        OUT_OF_MEMORY if make_room(NoCapture::get().as_ref()) => real(),
         code => code,
     }
-}
-
-fn peers_of(owner: Handle) -> Vec<Peer> {
-    PEERS.lock().iter().filter(|peer| peer.owner == owner).cloned().collect()
-}
-
-/// `user` has a part in a free of a block of `context`.
-pub fn note_user(context: &Context, user: Option<Handle>) {
-    if let Some(user) = user.filter(|&user| user != context.handle && user.is_created()) {
-        context.add_guest(Bystander::of(user));
-    }
-}
-
-/// Waits for every context that may be using a block of `context`.
-pub fn wait_for_users(context: &Context) -> Result<(), Code> {
-    context.synchronize()?;
-    let visitors = peers_of(context.handle).into_iter().map(|peer| peer.visitor);
-    visitors.chain(context.guests()).try_for_each(|user| user.synchronize())
-}
-
-fn created_visitors(context: &Context) -> impl Iterator<Item = Arc<Bystander>> {
-    peers_of(context.handle).into_iter().filter(|peer| !peer.is_primary).map(|peer| peer.visitor)
-}
-
-/// The pool itself waits for its own context and for primary ones.
-pub fn wait_for_created_users(context: &Context) -> Result<(), Code> {
-    created_visitors(context).chain(context.guests()).try_for_each(|user| user.synchronize())
-}
-
-/// The visitors become guests, since they may turn their access off before the block is released.
-pub fn postpone_free(found: &Found, no_capture: Option<&NoCapture>) -> Result<(), Code> {
-    created_visitors(&found.context).for_each(|visitor| found.context.add_guest(visitor));
-    found.context.postpone_free(&found.block, no_capture)
 }
 
 fn open(context: &Context, device: c_int) -> Result<(), Code> {
@@ -175,11 +133,11 @@ fn open(context: &Context, device: c_int) -> Result<(), Code> {
 pub fn enable_peer(owner: Handle, real: impl Fn() -> Code) -> Result<(), Code> {
     cuda::check(retry(real))?;
     let Some(visitor) = cuda::current_context().filter(|_| process::enter()) else { return Ok(()) };
-    let device = cuda::current_device()?;
+    let (owner, visitor, device) = (greens::behind(owner), greens::behind(visitor), cuda::current_device()?);
     let is_primary = cuda::active_primary(device) == Some(visitor);
     let visitor = Bystander::of(visitor);
     let _adding = ADDING.lock();
-    PEERS.lock().push(Peer { owner, visitor, device, is_primary });
+    peers::add(Peer { owner, visitor, device, is_primary });
     find(|context| context.handle == owner).map_or(Ok(()), |context| open(&context, device))
 }
 
@@ -187,8 +145,8 @@ pub fn enable_peer(owner: Handle, real: impl Fn() -> Code) -> Result<(), Code> {
 pub fn disable_peer(owner: Handle, real: impl Fn() -> Code) -> Code {
     let code = real();
     if code == SUCCESS && process::enter() {
-        let visitor = cuda::current_context();
-        PEERS.lock().retain(|peer| (peer.owner, Some(peer.visitor.handle)) != (owner, visitor));
+        let pair = (greens::behind(owner), cuda::current_context().map(greens::behind));
+        peers::remove(|peer| (peer.owner, Some(peer.visitor.handle)) == pair);
     }
     code
 }
@@ -203,7 +161,7 @@ fn record_peaks() {
 
 /// Releases the context's blocks, as the driver does its own. Mapped pages would outlive it.
 fn end(handle: Handle) {
-    PEERS.lock().retain(|peer| peer.visitor.handle != handle);
+    peers::remove(|peer| peer.visitor.handle == handle);
     drop(forget(handle));
 }
 
@@ -213,7 +171,7 @@ fn end_by(handle: Handle, real: impl Fn() -> Code) -> Code {
     // It stays a visitor until the call returns, since its work runs on until then.
     let real = || {
         let code = bystanders::end(handle, &real);
-        PEERS.lock().retain(|peer| !peer.visitor.has_ended());
+        peers::remove(|peer| peer.visitor.has_ended());
         code
     };
     let pools = forget(handle);
@@ -233,9 +191,11 @@ fn end_by(handle: Handle, real: impl Fn() -> Code) -> Code {
 fn forget(handle: Handle) -> Vec<Pool> {
     record_peaks();
     let ended: Vec<_> = CONTEXTS.write().extract_if(.., |context| context.handle == handle).collect();
-    PEERS.lock().retain(|peer| peer.owner != handle);
+    ended.iter().for_each(|context| users::wait_before_end(context));
+    peers::remove(|peer| peer.owner == handle);
     ATTACHED.lock().retain(|&attached| attached != handle);
     captures::forget_context(handle);
+    greens::take(handle).iter().for_each(|green| captures::forget_context(green.handle));
     ended.iter().filter_map(|context| context.close()).collect()
 }
 
@@ -247,8 +207,26 @@ pub fn destroy(handle: Handle, real: impl Fn() -> Code) -> Code {
     real()
 }
 
+/// A green context retains its primary one. `made` gives it once `real` has succeeded.
+pub fn create_green(device: c_int, real: impl Fn() -> Code, made: impl FnOnce() -> usize) -> Code {
+    let code = retain_primary(real);
+    if code == SUCCESS && process::enter() {
+        greens::add(made(), device);
+    }
+    code
+}
+
 pub fn destroy_green(green: usize, real: impl Fn() -> Code) -> Code {
-    cuda::context_of_green(green).map_or_else(&real, |handle| destroy(handle, &real))
+    let Some(handle) = cuda::context_of_green(green).filter(|_| process::enter()) else { return real() };
+    // Forgotten first, because the driver may give the handle to another thread at once.
+    let Some(device) = greens::take(handle).pop().map(|known| known.device) else {
+        return destroy(handle, real);
+    };
+    let code = release_primary(device, || destroy(handle, &real));
+    if code != SUCCESS {
+        greens::add(green, device);
+    }
+    code
 }
 
 pub fn attach(real: impl Fn() -> Code) -> Code {

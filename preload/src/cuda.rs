@@ -140,12 +140,15 @@ pub fn current_is_green() -> bool {
     result_of(|green| stream_get_green_context(Stream::LEGACY, green)).is_ok_and(|green| green != 0)
 }
 
-/// Some drivers do not name a green one.
 pub fn context_of(stream: Stream) -> Option<Handle> {
     if matches!(stream, Stream::LEGACY | Stream::PER_THREAD) {
         return current_context();
     }
-    result_of(|context| stream_get_context(stream, context)).ok()
+    // Some drivers refuse the first question for a green context's stream.
+    result_of(|context| stream_get_context(stream, context)).ok().or_else(|| {
+        let green = result_of(|green| stream_get_green_context(stream, green)).ok();
+        context_of_green(green.filter(|&green| green != 0)?)
+    })
 }
 
 pub fn context_of_green(green: usize) -> Option<Handle> {
@@ -219,9 +222,9 @@ impl Handle {
         result
     }
 
-    /// Not a primary context. A green one counts.
-    pub fn is_created(self) -> bool {
-        self.while_current(current_device).is_ok_and(|device| active_primary(device) != Some(self))
+    /// Fails for a context that was destroyed while current.
+    pub fn is_primary(self) -> Result<bool, Code> {
+        self.while_current(current_device).map(|device| active_primary(device) == Some(self))
     }
 
     /// Spoils any capture in this context.

@@ -128,6 +128,8 @@ hooks! {
         cuda::code_of(contexts::enable_peer(owner, real));
     [cuCtxDisablePeerAccess @ 4000] (owner: Handle) => contexts::disable_peer(owner, real);
     [cuCtxDestroy @ 2000, cuCtxDestroy_v2 @ 4000] (context: Handle) => contexts::destroy(context, real);
+    [cuGreenCtxCreate @ 12040] (green: *mut Word, resources: Word, device: c_int, flags: c_uint) =>
+        contexts::create_green(device, real, || *green);
     [cuGreenCtxDestroy @ 12040] (green: Word) => contexts::destroy_green(green, real);
     [cuCtxAttach @ 2000] (context: Word, flags: c_uint) => contexts::attach(real);
     [cuCtxDetach @ 2000] (context: Handle) => contexts::detach(context, real);

@@ -17,13 +17,19 @@ mod summary;
 
 mod captures;
 
+mod greens;
+
 mod bystanders;
+
+mod peers;
 
 mod postponed;
 
 mod whole;
 
 mod context;
+
+mod users;
 
 mod contexts;
 

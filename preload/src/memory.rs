@@ -6,8 +6,8 @@ use crate::captures::NoCapture;
 use crate::contexts::{self, Found};
 use crate::cuda::{self, Code, INVALID_VALUE, OUT_OF_MEMORY, SUCCESS, Stream};
 use crate::pool::{Failure, Memory};
-use crate::process;
 use crate::summary::{PASSED_ON, POOLED};
+use crate::{process, users};
 
 /// Flags of `cuMemHostAlloc`. Our pinned memory has both, which does for a request with fewer.
 pub const PORTABLE: c_uint = 1;
@@ -31,7 +31,7 @@ fn serve(size: usize, memory: Memory, is_portable: bool) -> Option<Result<usize,
     let no_capture = NoCapture::get()?;
     let context = contexts::current(&no_capture).filter(|context| context.serves(size))?;
     let mut result = context.allocate(size, memory, &no_capture);
-    if result == Err(Failure::OutOfMemory) && contexts::make_room() {
+    if result == Err(Failure::OutOfMemory) && contexts::make_room(Some(&no_capture)) {
         result = context.allocate(size, memory, &no_capture);
     }
     match result {
@@ -106,13 +106,13 @@ fn route(
 }
 
 pub fn free(address: usize, memory: Memory, real: impl Fn() -> Code) -> Code {
-    route(address, memory, &real, |found @ Found { context, is_whole, .. }| match NoCapture::get() {
+    route(address, memory, &real, |Found { context, block, is_whole }| match NoCapture::get() {
         Some(no_capture) if process::is_running() => {
-            contexts::note_user(context, cuda::current_context());
+            users::note(context, cuda::current_context());
             if *is_whole {
-                context.whole.free(address, || contexts::wait_for_users(context))?;
+                context.whole.free(address, || users::wait_for_all(context))?;
             } else {
-                contexts::wait_for_created_users(context)?;
+                users::wait_for_created(context)?;
                 context.free(address, None, &no_capture)?;
             }
             context.relieve_if_full(&no_capture);
@@ -127,14 +127,13 @@ pub fn free(address: usize, memory: Memory, real: impl Fn() -> Code) -> Code {
                 .handle
                 .wait_as_a_free()
                 .or_else(|code| if code == OUT_OF_MEMORY { Ok(()) } else { Err(code) })?;
-            contexts::note_user(context, cuda::current_context());
-            contexts::postpone_free(found, None)
+            users::postpone_free(context, block, cuda::current_context(), None)
         }
     })
 }
 
 pub fn free_on_stream(address: usize, stream: Stream, real: impl Fn() -> Code) -> Code {
-    route(address, Memory::Device, &real, |found @ Found { context, is_whole, .. }| {
+    route(address, Memory::Device, &real, |Found { context, block, is_whole }| {
         if *is_whole {
             return context.whole.hand_over(address, &real);
         }
@@ -147,10 +146,7 @@ pub fn free_on_stream(address: usize, stream: Stream, real: impl Fn() -> Code) -
             Some(no_capture) if user == Some(context.handle) => {
                 context.free(address, Some(stream), &no_capture)
             }
-            no_capture => {
-                contexts::note_user(context, user);
-                contexts::postpone_free(found, no_capture.as_ref())
-            }
+            no_capture => users::postpone_free(context, block, user, no_capture.as_ref()),
         }
     })
 }

@@ -1,9 +1,11 @@
 //! Blocks that the program has freed, and that stay live in their pool until a call that may wait for a context.
 
 use std::collections::HashSet;
+use std::sync::Arc;
 
 use parking_lot::{Mutex, RwLock};
 
+use crate::bystanders::{Bystander, Group};
 use crate::cuda::{Code, INVALID_VALUE};
 use crate::pool::Block;
 
@@ -11,6 +13,8 @@ use crate::pool::Block;
 struct Blocks {
     addresses: HashSet<usize>,
     bytes: usize,
+    /// Other contexts whose work may still use one of them.
+    users: Group,
 }
 
 #[derive(Default)]
@@ -21,12 +25,13 @@ pub struct Postponed {
 }
 
 impl Postponed {
-    pub fn add(&self, block: &Block) -> Result<(), Code> {
+    pub fn add(&self, block: &Block, users: Vec<Arc<Bystander>>) -> Result<(), Code> {
         let mut blocks = self.blocks.lock();
         if !blocks.addresses.insert(block.base) {
             return Err(INVALID_VALUE);
         }
         blocks.bytes += block.size;
+        users.into_iter().for_each(|user| blocks.users.add(user));
         Ok(())
     }
 
@@ -38,13 +43,13 @@ impl Postponed {
         self.blocks.lock().bytes
     }
 
-    /// Hands them all to `release`, if there are any.
-    pub fn release(&self, release: impl FnOnce(HashSet<usize>)) {
+    /// Hands them all and their users to `release`, if there are any.
+    pub fn release(&self, release: impl FnOnce(HashSet<usize>, Group)) {
         // Not held up by a thread that is in `await_releases`.
         let _releasing = self.releasing.read_recursive();
-        let addresses = std::mem::take(&mut *self.blocks.lock()).addresses;
+        let Blocks { addresses, users, .. } = std::mem::take(&mut *self.blocks.lock());
         if !addresses.is_empty() {
-            release(addresses);
+            release(addresses, users);
         }
     }
 

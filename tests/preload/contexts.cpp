@@ -1,7 +1,4 @@
-// Under the preload, blocks of one context beside work in another that the program created.
-#include <functional>
-#include <future>
-
+// Under the preload, blocks of one context beside work in another.
 #include "driver.hpp"
 
 using namespace driver;
@@ -25,16 +22,6 @@ void expect_wait(CUcontext owner, CUcontext other, const std::function<void(CUst
   CU(cuStreamEndCapture(capturing, &graph));
   CU(cuMemFree(later));
   CHECK(work.is_done());
-}
-
-// Makes a call that blocks on another thread, and gives it time to get that far.
-std::future<CUresult> begin_call(CUcontext context, const std::function<CUresult()> &call) {
-  auto result = std::async(std::launch::async, [=] {
-    CU(cuCtxSetCurrent(context));
-    return call();
-  });
-  result.wait_for(std::chrono::milliseconds(100));
-  return result;
 }
 
 }  // namespace
@@ -220,28 +207,67 @@ CASE(pages_across_contexts_a_free_does_not_spoil_a_blocking_capture_in_the_curre
   CU(cuStreamEndCapture(capturing, &graph));
 }
 
-CASE(pages_across_contexts_a_free_covers_a_green_one_which_may_end) {
-  const CUcontext owner = start();
-  int version = 0;
-  CU(cuDriverGetVersion(&version));
-  if (version < 12040) skip("the driver has no green contexts");
-  const CUdeviceptr first = allocate(KiB), second = allocate(KiB), third = allocate(KiB);
-  CUdevResource resource = {};
-  CUdevResourceDesc description = nullptr;
-  CUgreenCtx green = nullptr;
-  CUcontext context = nullptr;
-  CU(cuDeviceGetDevResource(0, &resource, CU_DEV_RESOURCE_TYPE_SM));
-  CU(cuDevResourceGenerateDesc(&description, &resource, 1));
-  CU(cuGreenCtxCreate(&green, description, 0, CU_GREEN_CTX_DEFAULT_STREAM));
-  CU(cuCtxFromGreenCtx(&context, green));
-  CU(cuCtxSetCurrent(context));
-  const CUstream busy = make_stream();
-  const SlowWork work(busy, 300);
-  CU(cuMemFreeAsync(first, busy));
-  CU(cuMemFree(second));
+CASE(pages_across_contexts_a_free_on_another_devices_stream_covers_it) {
+  const CUcontext other = start(1), owner = start();
+  const CUdeviceptr block = allocate(KiB);
+  expect_wait(owner, other, [&](CUstream busy) { CU(cuMemFreeAsync(block, busy)); });
+}
+
+CASE(pages_across_contexts_ending_the_owner_during_a_capture_waits_for_a_primary_user) {
+  const CUcontext primary = start();
+  const CUstream busy = make_stream(), capturing = make_stream();
+  const CUcontext owner = create_context();
+  const CUdeviceptr block = allocate(4 * MiB);
+  const SlowWork work(busy, 500);
+  CU(cuMemFreeAsync(block, busy));
+  CU(cuCtxSetCurrent(primary));
+  CUgraph graph = nullptr;
+  CU(cuStreamBeginCapture(capturing, CU_STREAM_CAPTURE_MODE_RELAXED));
+  CU(cuCtxDestroy(owner));
   CHECK(work.is_done());
-  CU(cuStreamDestroy(busy));
+  CU(cuStreamEndCapture(capturing, &graph));
+}
+
+CASE(pages_across_contexts_the_owners_last_release_waits_for_a_peer_that_a_free_only_fenced) {
+  const CUcontext visitor = start(1), owner = start_with("free_waits=false");
+  const CUdeviceptr block = allocate(4 * MiB);
+  CU(cuCtxSetCurrent(visitor));
+  CU(cuCtxEnablePeerAccess(owner, 0));
+  const SlowWork work(make_stream(), 500);
+  CU(cuMemFree(block));
+  CU(cuDevicePrimaryCtxRelease(0));
+  CHECK(work.is_done());
+}
+
+CASE(pages_across_contexts_a_capture_that_is_about_to_begin_does_not_fail_an_allocation) {
+  const CUcontext first = start_with("limit=1GiB");
+  const CUdeviceptr small = allocate(KiB);
+  const CUstream capturing = make_stream();
+  const CUcontext second = create_context();
+  CU(cuMemFreeAsync(allocate(600 * MiB), capturing));
+  create_context();
+  const CUstream busy = make_stream();
+  const SlowWork work(busy, 1'000);
+  CU(cuMemFreeAsync(small, busy));
+  // Making room begins with the first context, and is held up there.
+  CUdeviceptr block = 0;
+  auto allocating = begin_call(second, [&] { return cuMemAlloc(&block, 600 * MiB); });
+  CU(cuCtxSetCurrent(first));
+  CUgraph graph = nullptr;
+  CU(cuStreamBeginCapture(capturing, CU_STREAM_CAPTURE_MODE_RELAXED));
+  CU(cuStreamEndCapture(capturing, &graph));
+  CU(allocating.get());
+}
+
+CASE(pages_across_contexts_a_capture_outlives_the_one_that_was_current_when_it_began) {
+  const CUcontext owner = start();
+  const CUdeviceptr block = allocate(KiB);
+  const CUstream capturing = make_stream();
+  const CUcontext other = create_context();
+  CUgraph graph = nullptr;
+  CU(cuStreamBeginCapture(capturing, CU_STREAM_CAPTURE_MODE_RELAXED));
+  CU(cuCtxDestroy(other));
   CU(cuCtxSetCurrent(owner));
-  CU(cuGreenCtxDestroy(green));
-  CU(cuMemFree(third));
+  CU(cuMemFree(block));
+  CU(cuStreamEndCapture(capturing, &graph));
 }

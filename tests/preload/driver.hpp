@@ -5,6 +5,10 @@
 
 #include <atomic>
 #include <chrono>
+#include <cstdlib>
+#include <functional>
+#include <future>
+#include <string>
 #include <thread>
 
 #include "harness/cases.hpp"
@@ -28,6 +32,13 @@ inline CUcontext start(CUdevice device = 0) {
   CU(cuDevicePrimaryCtxRetain(&context, device));
   CU(cuCtxSetCurrent(context));
   return context;
+}
+
+// The preload reads its options at the first allocation, and every case has a process of its own.
+inline CUcontext start_with(const std::string &options) {
+  const char *given = std::getenv("GPUARENA_OPTIONS");
+  setenv("GPUARENA_OPTIONS", (options + "," + (given ? given : "")).c_str(), 1);
+  return start();
 }
 
 // It becomes current.
@@ -65,6 +76,16 @@ inline int byte_at(CUdeviceptr address) {
   unsigned char byte = 0;
   CU(cuMemcpyDtoH(&byte, address, 1));
   return byte;
+}
+
+// Makes a call that blocks on another thread, and gives it time to get that far.
+inline std::future<CUresult> begin_call(CUcontext context, const std::function<CUresult()> &call) {
+  auto result = std::async(std::launch::async, [=] {
+    CU(cuCtxSetCurrent(context));
+    return call();
+  });
+  result.wait_for(std::chrono::milliseconds(100));
+  return result;
 }
 
 // Keeps a stream busy until it is released, or for `milliseconds`.

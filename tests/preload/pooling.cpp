@@ -18,13 +18,6 @@ using namespace driver;
 
 namespace {
 
-// The preload reads its options at the first allocation, and every case has a process of its own.
-void start_with(const std::string &options) {
-  const char *given = std::getenv("GPUARENA_OPTIONS");
-  setenv("GPUARENA_OPTIONS", (options + "," + (given ? given : "")).c_str(), 1);
-  start();
-}
-
 // As another process would see it.
 size_t really_free_bytes() {
   void *entry = nullptr;

@@ -3,6 +3,7 @@
 #include <cstdlib>
 #include <map>
 #include <set>
+#include <thread>
 
 #include "machine.hpp"
 
@@ -18,6 +19,7 @@ struct Context {
   int references = 0;
   bool is_ending = false;
   Handle primary = 0;  // of a green context, whose work and memory count as that one's
+  std::thread::id thread;  // the one that a green context is kept to, since it may be current on only one at a time
   std::set<Handle> reaches;
 };
 
@@ -29,12 +31,15 @@ uint64_t last_id = 0;
 thread_local Handle stack[64];
 thread_local size_t depth = 0;
 
-// A real driver would read freed memory.
+// For what a real driver does not check, and may crash on.
+void forbid(bool happened, const char *what) {
+  if (!happened) return;
+  std::fprintf(stderr, "stand-in driver: %s\n", what);
+  std::abort();
+}
+
 void refuse_if_gone(const Context &context) {
-  if (context.primary && !context.id) {
-    std::fputs("stand-in driver: a green context was used after its end\n", stderr);
-    std::abort();
-  }
+  forbid(context.primary && !context.id, "a green context was used after its end");
 }
 
 Context &alive(Handle handle) {
@@ -137,11 +142,10 @@ void set_current(Handle context) {
 
 void push_context(Handle context) {
   require(contexts.count(context) && depth < std::size(stack), invalid_context);
-  refuse_if_gone(contexts[context]);
-  if (contexts[context].is_ending) {
-    std::fputs("stand-in driver: a context was made current while another thread was destroying it\n", stderr);
-    std::abort();
-  }
+  const Context &pushed = contexts[context];
+  refuse_if_gone(pushed);
+  forbid(pushed.is_ending, "a context was made current while another thread was destroying it");
+  forbid(pushed.primary && pushed.thread != std::this_thread::get_id(), "a green context was current on two threads");
   stack[depth++] = context;
 }
 
@@ -173,10 +177,12 @@ void create_green(Handle *green, int device) {
   create_context(green, device);
   pop_context(nullptr);
   contexts[*green].primary = owner;
+  contexts[*green].thread = std::this_thread::get_id();
 }
 
 void destroy_green(Handle green) {
   require(alive(green).primary, invalid_context);
+  destroy_streams_and_events(green);
   contexts[green].id = 0;
   release_primary(contexts[green].device);
 }

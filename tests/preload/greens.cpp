@@ -1,0 +1,63 @@
+// Under the preload, blocks of a primary context beside a green context that is a share of it.
+#include "driver.hpp"
+
+using namespace driver;
+
+namespace {
+
+// One with all of the first device. It becomes current.
+CUgreenCtx create_green() {
+  int version = 0;
+  CU(cuDriverGetVersion(&version));
+  if (version < 12040) skip("the driver has no green contexts");
+  CUdevResource resource = {};
+  CUdevResourceDesc description = nullptr;
+  CUgreenCtx green = nullptr;
+  CUcontext context = nullptr;
+  CU(cuDeviceGetDevResource(0, &resource, CU_DEV_RESOURCE_TYPE_SM));
+  CU(cuDevResourceGenerateDesc(&description, &resource, 1));
+  CU(cuGreenCtxCreate(&green, description, 0, CU_GREEN_CTX_DEFAULT_STREAM));
+  CU(cuCtxFromGreenCtx(&context, green));
+  CU(cuCtxSetCurrent(context));
+  return green;
+}
+
+}  // namespace
+
+CASE(pages_across_contexts_a_free_covers_a_green_one_which_may_end) {
+  const CUcontext owner = start();
+  const CUdeviceptr first = allocate(KiB), second = allocate(KiB), third = allocate(KiB);
+  const CUgreenCtx green = create_green();
+  const CUstream busy = make_stream();
+  const SlowWork work(busy, 300);
+  CU(cuMemFreeAsync(first, busy));
+  CU(cuMemFree(second));
+  CHECK(work.is_done());
+  CU(cuStreamDestroy(busy));
+  CU(cuCtxSetCurrent(owner));
+  CU(cuGreenCtxDestroy(green));
+  CU(cuMemFree(third));
+}
+
+CASE(pages_across_contexts_a_free_covers_a_green_one_that_is_current_on_another_thread) {
+  const CUcontext owner = start();
+  const CUdeviceptr first = allocate(KiB), second = allocate(KiB);
+  create_green();
+  const SlowWork work(CU_STREAM_PER_THREAD, 300);
+  CU(cuMemFreeAsync(first, CU_STREAM_PER_THREAD));
+  auto freeing = begin_call(owner, [&] { return cuMemFree(second); });
+  CU(freeing.get());
+  CHECK(work.is_done());
+}
+
+CASE(pages_across_contexts_a_green_one_that_holds_the_primary_last_takes_its_blocks_along) {
+  start();
+  const size_t at_first = free_bytes();
+  allocate(at_first / 2);
+  const CUgreenCtx green = create_green();
+  CU(cuCtxSetCurrent(nullptr));
+  CU(cuDevicePrimaryCtxRelease(0));
+  CU(cuGreenCtxDestroy(green));
+  start();
+  CHECK_GE(free_bytes(), at_first / 10 * 9);
+}
