@@ -43,8 +43,8 @@ CASE(pages_across_contexts_a_free_covers_a_green_one_that_is_current_on_another_
   const CUcontext owner = start();
   const CUdeviceptr first = allocate(KiB), second = allocate(KiB);
   create_green();
-  const SlowWork work(CU_STREAM_PER_THREAD, 300);
-  CU(cuMemFreeAsync(first, CU_STREAM_PER_THREAD));
+  const SlowWork work(CU_STREAM_LEGACY, 300);
+  CU(cuMemFreeAsync(first, CU_STREAM_LEGACY));
   auto freeing = begin_call(owner, [&] { return cuMemFree(second); });
   CU(freeing.get());
   CHECK(work.is_done());

@@ -182,7 +182,6 @@ void create_green(Handle *green, int device) {
 
 void destroy_green(Handle green) {
   require(alive(green).primary, invalid_context);
-  destroy_streams_and_events(green);
   contexts[green].id = 0;
   release_primary(contexts[green].device);
 }

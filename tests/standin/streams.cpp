@@ -133,6 +133,7 @@ std::shared_ptr<Stream> find_stream(Handle handle) {
     require(streams.count(handle), invalid_handle);
     return streams[handle];
   }
+  require(handle != per_thread_handle || !current_green(), invalid_handle);
   if (!thread_number) thread_number = ++last_id;
   auto &stream = default_streams[{current_context(), handle <= legacy_handle ? 0 : thread_number}];
   if (!stream) stream = new_stream(handle <= legacy_handle ? Stream::legacy : Stream::blocking);
@@ -161,8 +162,9 @@ void get_stream_id(Handle handle, uint64_t *id) {
 
 void get_stream_context(Handle handle, Handle *context) {
   auto stream = ask_about(handle);
-  get_stream_green(handle, context);
-  if (!*context) *context = stream->context;
+  // As CUDA 12.6 says of the streams from cuGreenCtxStreamCreate.
+  require(handle <= per_thread_handle || !stream->green, not_supported);
+  *context = handle <= per_thread_handle && current_green() ? current_green() : stream->context;
 }
 
 void get_stream_green(Handle handle, Handle *green) {

@@ -27,6 +27,7 @@ entries! {
     } optional {
         get_id ["cuCtxGetId"] (usize, &mut u64) -> Code;
         stream_green ["cuStreamGetGreenCtx"] (usize, &mut usize) -> Code;
+        green_context ["cuCtxFromGreenCtx"] (&mut usize, usize) -> Code;
     }
 }
 
@@ -77,7 +78,16 @@ impl Vendor for Cuda {
     }
 
     fn context_of(&self, stream: usize) -> Outcome<Handle> {
-        ask(|context| (self.stream_context)(stream, context)).map(Handle)
+        let asked = ask(|context| (self.stream_context)(stream, context));
+        match (asked, self.stream_green.zip(self.green_context)) {
+            // CUDA 12 may refuse the question for a green context's stream.
+            (Err(abi::NOT_SUPPORTED), Some((get, convert))) => {
+                let green = ask(|green| get(stream, green))?;
+                if green == 0 { asked } else { ask(|context| convert(context, green)) }
+            }
+            _ => asked,
+        }
+        .map(Handle)
     }
 
     /// Asking the legacy stream would spoil the capture of a blocking one, so this asks a new stream.

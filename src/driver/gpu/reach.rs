@@ -96,9 +96,12 @@ impl Reach {
             return Ok(self.own.clone());
         }
         if stream == Stream::PER_THREAD {
-            return match vendor.current().map(|current| self.learn(current)) {
-                Some(Err(code)) if code.blames_context() => Ok(self.own.clone()),
-                other => other.unwrap_or_else(|| Ok(self.own.clone())),
+            let Some(current) = vendor.current() else { return Ok(self.own.clone()) };
+            return match self.learn(current) {
+                Err(code) if code.blames_context() => Ok(self.own.clone()),
+                // A green context has no such stream, and that of its primary one must not pass for it.
+                Ok(context) if context.handle != current => Err(abi::INVALID_HANDLE),
+                other => other,
             };
         }
         self.learn(self.own.run(|| vendor.context_of(stream.0))?)

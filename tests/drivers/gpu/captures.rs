@@ -4,12 +4,12 @@ use gpuarena::driver::{Identity, PAGE};
 use super::*;
 
 /// In global mode, the strictest.
-fn begin(stream: Stream) {
+pub fn begin(stream: Stream) {
     call(["cuStreamBeginCapture_v2", "hipStreamBeginCapture"], &[stream.0, 0]);
 }
 
 /// The graph, or `None` if the capture was spoilt.
-fn end(stream: Stream) -> Option<usize> {
+pub fn end(stream: Stream) -> Option<usize> {
     let mut graph = 0usize;
     let code = try_call(["cuStreamEndCapture", "hipStreamEndCapture"], &[stream.0, &raw mut graph as usize]);
     (code == 0).then_some(graph)

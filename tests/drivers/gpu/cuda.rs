@@ -3,6 +3,7 @@
 use gpuarena::base::{MIB, Status};
 use gpuarena::driver::PAGE;
 
+use super::captures::{begin, end};
 use super::*;
 
 /// It becomes current.
@@ -12,6 +13,15 @@ pub fn create_context() -> usize {
 
 pub fn destroy_context(context: usize) {
     call(["cuCtxDestroy_v2", ""], &[context]);
+}
+
+fn has_green_contexts() -> bool {
+    set_device(0);
+    let has = ask(["cuDriverGetVersion", ""], &[]) >= 12040;
+    if !has {
+        eprintln!("skipped: the driver has no green contexts");
+    }
+    has
 }
 
 /// A green context with all of the first device. It becomes current.
@@ -101,9 +111,8 @@ gpu_tests! {
     }
 
     fn a_green_context_is_fenced_through_the_primary_one_and_may_end() {
-        set_device(0);
-        if ask(["cuDriverGetVersion", ""], &[]) < 12040 {
-            return eprintln!("skipped: the driver has no green contexts");
+        if !has_green_contexts() {
+            return;
         }
         let (made_before, outside) = (open(""), create_stream(NON_BLOCKING));
         let green = create_green();
@@ -117,6 +126,7 @@ gpu_tests! {
             driver.stream_wait(stream, event).unwrap();
             work.assert_before(driver, &[driver.record(stream).unwrap()]);
             driver.recycle(event);
+            assert!(driver.record(Stream::PER_THREAD).is_err(), "the primary context's stream was fenced");
         }
         destroy_stream(stream);
         set_device(0);
@@ -127,15 +137,33 @@ gpu_tests! {
         }
     }
 
+    fn a_capture_in_a_green_context_is_followed() {
+        if !has_green_contexts() {
+            return;
+        }
+        let follow = |driver: &dyn Driver, stream| {
+            begin(stream);
+            let watch = driver.watch_capture(stream).unwrap();
+            let during = (watch.is_open(), watch.is_gone());
+            assert!(end(stream).is_some(), "the watch spoilt the capture of {:#x}", stream.0);
+            assert_eq!([during, (watch.is_open(), watch.is_gone())], [(true, false), (false, false)]);
+        };
+        let (driver, green) = (open(""), create_green());
+        let stream = create_stream(NON_BLOCKING);
+        follow(&*driver, stream);
+        destroy_stream(stream);
+        set_device(0);
+        call(["cuGreenCtxDestroy", ""], &[green]);
+        follow(&*driver, Stream::PER_THREAD);
+    }
+
     fn meeting_a_context_does_not_spoil_a_blocking_capture_in_it() {
-        const GLOBAL_MODE: usize = 0;
         set_device(0);
         let (driver, context) = (open(""), create_context());
         let stream = create_stream(BLOCKING);
-        call(["cuStreamBeginCapture_v2", ""], &[stream.0, GLOBAL_MODE]);
+        begin(stream);
         driver.adopt_current_context();
-        let mut graph = 0usize;
-        call(["cuStreamEndCapture", ""], &[stream.0, &raw mut graph as usize]);
+        assert!(end(stream).is_some());
         SlowWork::on(stream).assert_covered(&*driver, Location::Device);
         destroy_context(context);
     }
