@@ -58,7 +58,7 @@ impl Bystander {
 }
 
 /// Bystanders, each of them once.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Group(Vec<Arc<Bystander>>);
 
 impl Group {

@@ -90,10 +90,16 @@ impl Context {
         self.with_pool(|pool| self.handle.current_if_possible(|| work(pool)))
     }
 
-    /// Ends all use of the pool, which is then safe to drop.
-    pub fn close(&self) -> Option<Pool> {
-        self.postponed.release(|_, users| self.wait_for(users, Bystander::wait_beside_captures));
+    /// Waits for the other contexts that may be using a postponed block.
+    pub fn wait_for_postponed(&self) {
+        if let Some(users) = self.postponed.users() {
+            self.wait_for(users, Bystander::wait_beside_captures);
+        }
         self.postponed.await_releases();
+    }
+
+    /// Ends all use of the pool.
+    pub fn close(&self) -> Option<Pool> {
         self.pool.write().take()
     }
 

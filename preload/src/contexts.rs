@@ -66,7 +66,8 @@ pub fn current(no_capture: &NoCapture) -> Option<Arc<Context>> {
 
 fn add(handle: Handle, id: u64, no_capture: &NoCapture) -> Option<Arc<Context>> {
     // The same handle with another id: the old context ended by some way that we do not see.
-    if find(|context| context.handle == handle).is_some() {
+    if let Some(old) = find(|context| context.handle == handle) {
+        users::wait_before_end(&old);
         end(handle);
     }
     let context = Arc::new(Context::new(handle, id, no_capture)?);
@@ -174,6 +175,9 @@ fn end_by(handle: Handle, real: impl Fn() -> Code) -> Code {
         peers::remove(|peer| peer.visitor.has_ended());
         code
     };
+    if let Some(context) = find(|context| context.handle == handle) {
+        users::wait_before_end(&context);
+    }
     let pools = forget(handle);
     if let Some(no_capture) = NoCapture::get() {
         if !pools.is_empty() {
@@ -191,7 +195,6 @@ fn end_by(handle: Handle, real: impl Fn() -> Code) -> Code {
 fn forget(handle: Handle) -> Vec<Pool> {
     record_peaks();
     let ended: Vec<_> = CONTEXTS.write().extract_if(.., |context| context.handle == handle).collect();
-    ended.iter().for_each(|context| users::wait_before_end(context));
     peers::remove(|peer| peer.owner == handle);
     ATTACHED.lock().retain(|&attached| attached != handle);
     captures::forget_context(handle);
@@ -258,12 +261,18 @@ pub fn retain_primary(real: impl Fn() -> Code) -> Code {
 
 /// The driver does not tell how many hold the context, so the last release shows only afterwards.
 pub fn release_primary(device: c_int, real: impl Fn() -> Code) -> Code {
+    if process::enter()
+        && let Some(context) = find(|context| context.is_primary && context.device == device)
+    {
+        users::wait_before_end(&context);
+    }
     let _no_retain = process::enter().then(|| RETAINING.write());
     let primary = active_primary(device);
     let code = real();
     if let Some(primary) = primary
         && cuda::primary_is_active(device) == Ok(false)
     {
+        bystanders::end(primary, || SUCCESS);
         end(primary);
     }
     code

@@ -103,6 +103,7 @@ calls! {
     primary_get_state = "cuDevicePrimaryCtxGetState"(device: c_int, flags: &mut c_uint, active: &mut c_int);
     primary_retain = "cuDevicePrimaryCtxRetain"(context: &mut Handle, device: c_int);
     primary_release = "cuDevicePrimaryCtxRelease_v2"(device: c_int);
+    device_get_count = "cuDeviceGetCount"(count: &mut c_int);
     device_get_attribute = "cuDeviceGetAttribute"(value: &mut c_int, attribute: c_int, device: c_int);
     stream_get_green_context = "cuStreamGetGreenCtx"(stream: Stream, context: &mut usize);
     stream_get_context = "cuStreamGetCtx"(stream: Stream, context: &mut Handle);
@@ -176,6 +177,10 @@ pub fn active_primary(device: c_int) -> Option<Handle> {
     }
     let primary = result_of(|primary| primary_retain(primary, device)).ok()?;
     primary_release(device).ok().map(|()| primary)
+}
+
+pub fn active_primaries() -> impl Iterator<Item = Handle> {
+    (0..result_of(device_get_count).unwrap_or(0)).filter_map(active_primary)
 }
 
 /// Also true once the capture is spoilt, until it is ended.

@@ -108,11 +108,10 @@ fn route(
 pub fn free(address: usize, memory: Memory, real: impl Fn() -> Code) -> Code {
     route(address, memory, &real, |Found { context, block, is_whole }| match NoCapture::get() {
         Some(no_capture) if process::is_running() => {
-            users::note(context, cuda::current_context());
             if *is_whole {
                 context.whole.free(address, || users::wait_for_all(context))?;
             } else {
-                users::wait_for_created(context)?;
+                users::wait_beside_pool(context)?;
                 context.free(address, None, &no_capture)?;
             }
             context.relieve_if_full(&no_capture);

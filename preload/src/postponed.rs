@@ -43,6 +43,12 @@ impl Postponed {
         self.blocks.lock().bytes
     }
 
+    /// `None` if there are no blocks.
+    pub fn users(&self) -> Option<Group> {
+        let blocks = self.blocks.lock();
+        (!blocks.addresses.is_empty()).then(|| blocks.users.clone())
+    }
+
     /// Hands them all and their users to `release`, if there are any.
     pub fn release(&self, release: impl FnOnce(HashSet<usize>, Group)) {
         // Not held up by a thread that is in `await_releases`.
@@ -53,7 +59,7 @@ impl Postponed {
         }
     }
 
-    /// For a thread that needs the memory that others are releasing.
+    /// Waits for the threads that are releasing some.
     pub fn await_releases(&self) {
         drop(self.releasing.write());
     }

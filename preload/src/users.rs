@@ -5,12 +5,12 @@ use std::sync::Arc;
 use crate::bystanders::Bystander;
 use crate::captures::NoCapture;
 use crate::context::Context;
-use crate::cuda::{Code, Handle};
+use crate::cuda::{self, Code, Handle};
 use crate::pool::Block;
 use crate::{greens, peers};
 
 /// `user` has a part in a free of a block of `context`. Gives it unless it counts as that one, or is past use.
-pub fn note(context: &Context, user: Option<Handle>) -> Option<Arc<Bystander>> {
+fn note(context: &Context, user: Option<Handle>) -> Option<Arc<Bystander>> {
     let is_other = |&user: &Handle| user != context.handle;
     let user = user.filter(is_other).map(greens::behind).filter(is_other)?;
     let is_primary = user.is_primary().ok()?;
@@ -26,22 +26,28 @@ fn visitors(context: &Context, are_primary: bool) -> impl Iterator<Item = Arc<By
     peers.filter(move |peer| peer.is_primary == are_primary).map(|peer| peer.visitor)
 }
 
-/// Waits for every context that may be using a block of `context`.
+/// Waits for every context that may be using a block of `context` that is being freed.
 pub fn wait_for_all(context: &Context) -> Result<(), Code> {
     context.synchronize()?;
-    visitors(context, true).try_for_each(|visitor| visitor.synchronize())?;
-    wait_for_created(context)
+    let primary = if context.is_primary { None } else { cuda::active_primary(context.device) };
+    visitors(context, true).chain(primary.map(Bystander::of)).try_for_each(|user| user.synchronize())?;
+    wait_beside_pool(context)
 }
 
-/// The pool itself waits for its own context and for primary ones that can reach it.
-pub fn wait_for_created(context: &Context) -> Result<(), Code> {
-    visitors(context, false).chain(context.guests()).try_for_each(|user| user.synchronize())
+/// The same, less those that the pool sees to: its own context, and the primary ones that can reach it. The current
+/// one may be copying from the block without that.
+pub fn wait_beside_pool(context: &Context) -> Result<(), Code> {
+    let current = note(context, cuda::current_context());
+    visitors(context, false).chain(context.guests()).chain(current).try_for_each(|user| user.synchronize())
 }
 
-/// A pool whose context has ended waits for nobody, though a free that only fenced may still be pending.
+/// A pool whose context has ended waits for nobody, and making any other pool may unmap its pages. So this comes
+/// first, for the frees that were postponed or only fenced.
 pub fn wait_before_end(context: &Context) {
+    context.wait_for_postponed();
     if context.pool_id.is_some() && context.options.free_waits == 0 {
-        visitors(context, true).for_each(|visitor| visitor.wait_beside_captures());
+        let others = cuda::active_primaries().filter(|&primary| primary != context.handle);
+        others.for_each(|primary| Bystander::of(primary).wait_beside_captures());
     }
 }
 
