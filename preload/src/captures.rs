@@ -9,7 +9,7 @@ use parking_lot::Mutex;
 use crate::cuda::{self, Code, Handle, SUCCESS, Stream};
 use crate::process;
 
-/// Captures that are open or about to be.
+/// Captures that are open or about to be, and pauses.
 static OPEN: AtomicUsize = AtomicUsize::new(0);
 /// Threads that hold a `NoCapture`.
 static INSIDE: AtomicUsize = AtomicUsize::new(0);
@@ -55,14 +55,26 @@ impl Drop for NoCapture {
     }
 }
 
-pub fn begin(stream: Stream, real: impl Fn() -> Code) -> Code {
-    if !process::enter() {
-        return real();
-    }
+fn open() {
     OPEN.fetch_add(1, SeqCst);
     while INSIDE.load(SeqCst) > 0 {
         std::thread::sleep(Duration::from_micros(10));
     }
+}
+
+/// Has the pools left alone during `call`, as during a capture.
+pub fn pause_pools(call: impl FnOnce() -> Code) -> Code {
+    open();
+    let code = call();
+    OPEN.fetch_sub(1, SeqCst);
+    code
+}
+
+pub fn begin(stream: Stream, real: impl Fn() -> Code) -> Code {
+    if !process::enter() {
+        return real();
+    }
+    open();
     let origin = Origin::new(stream, cuda::context_of(stream.or(Stream::LEGACY)));
     let code = real();
     if code == SUCCESS {

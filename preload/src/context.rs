@@ -95,7 +95,7 @@ impl Context {
         if let Some(users) = self.postponed.users() {
             self.wait_for(users, Bystander::wait_beside_captures);
         }
-        self.postponed.await_releases();
+        self.postponed.await_users();
     }
 
     /// Ends all use of the pool.
@@ -187,13 +187,11 @@ impl Context {
     }
 
     fn free_postponed(&self, _: &NoCapture) {
-        self.postponed.release(|addresses, users| {
-            self.wait_for(users, |user| _ = user.synchronize());
-            for address in addresses {
-                self.notes.lock().remove(&address);
-                self.with_pool_at_home(|pool| pool.free(address, None));
-            }
-        });
+        let free = |address| {
+            self.notes.lock().remove(&address);
+            self.with_pool_at_home(|pool| pool.free(address, None));
+        };
+        self.postponed.release(|users| self.wait_for(users, |user| _ = user.synchronize()), free);
     }
 
     /// Gives every idle byte back to the driver, and keeps doing so until the device has room again: some of what

@@ -168,10 +168,10 @@ fn end(handle: Handle) {
 
 /// The same around the call that ends the context. A pool whose context is alive gets a last check, but waits for
 /// other contexts too, which would spoil a capture in them.
-fn end_by(handle: Handle, real: impl Fn() -> Code) -> Code {
+fn end_by(handle: Handle, ending: impl Fn() -> Code) -> Code {
     // It stays a visitor until the call returns, since its work runs on until then.
     let real = || {
-        let code = bystanders::end(handle, &real);
+        let code = ending();
         peers::remove(|peer| peer.visitor.has_ended());
         code
     };
@@ -205,7 +205,7 @@ fn forget(handle: Handle) -> Vec<Pool> {
 /// The driver refuses to destroy a primary context.
 pub fn destroy(handle: Handle, real: impl Fn() -> Code) -> Code {
     if process::enter() && find(|context| context.handle == handle && context.is_primary).is_none() {
-        return end_by(handle, real);
+        return end_by(handle, || bystanders::end(handle, &real));
     }
     real()
 }
@@ -279,5 +279,6 @@ pub fn release_primary(device: c_int, real: impl Fn() -> Code) -> Code {
 }
 
 pub fn reset_primary(device: c_int, real: impl Fn() -> Code) -> Code {
-    active_primary(device).map_or_else(&real, |primary| end_by(primary, &real))
+    let Some(primary) = active_primary(device) else { return real() };
+    end_by(primary, || users::keep_away_during(|| bystanders::end(primary, &real)))
 }

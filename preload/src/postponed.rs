@@ -22,6 +22,8 @@ pub struct Postponed {
     blocks: Mutex<Blocks>,
     /// Shared by the threads that are releasing some.
     releasing: RwLock<()>,
+    /// The same, until they have waited for the users.
+    waiting: RwLock<()>,
 }
 
 impl Postponed {
@@ -49,18 +51,26 @@ impl Postponed {
         (!blocks.addresses.is_empty()).then(|| blocks.users.clone())
     }
 
-    /// Hands them all and their users to `release`, if there are any.
-    pub fn release(&self, release: impl FnOnce(HashSet<usize>, Group)) {
-        // Not held up by a thread that is in `await_releases`.
+    /// If there are any, hands their users to `wait`, and then each of them to `free`.
+    pub fn release(&self, wait: impl FnOnce(Group), free: impl Fn(usize)) {
+        // Not held up by a thread that is in one of the two below.
         let _releasing = self.releasing.read_recursive();
+        let waiting = self.waiting.read_recursive();
         let Blocks { addresses, users, .. } = std::mem::take(&mut *self.blocks.lock());
         if !addresses.is_empty() {
-            release(addresses, users);
+            wait(users);
+            drop(waiting);
+            addresses.into_iter().for_each(free);
         }
     }
 
-    /// Waits for the threads that are releasing some.
+    /// For a thread that needs the memory that others are releasing.
     pub fn await_releases(&self) {
         drop(self.releasing.write());
+    }
+
+    /// For one that needs only the users of that memory to be done.
+    pub fn await_users(&self) {
+        drop(self.waiting.write());
     }
 }

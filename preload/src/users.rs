@@ -2,12 +2,17 @@
 
 use std::sync::Arc;
 
+use parking_lot::RwLock;
+
 use crate::bystanders::Bystander;
 use crate::captures::NoCapture;
 use crate::context::Context;
 use crate::cuda::{self, Code, Handle};
 use crate::pool::Block;
-use crate::{greens, peers};
+use crate::{captures, greens, peers};
+
+/// Written during a reset, and read by the one wait for primary contexts that needs no `NoCapture`.
+static RESETTING: RwLock<()> = RwLock::new(());
 
 /// `user` has a part in a free of a block of `context`. Gives it unless it counts as that one, or is past use.
 fn note(context: &Context, user: Option<Handle>) -> Option<Arc<Bystander>> {
@@ -46,9 +51,20 @@ pub fn wait_beside_pool(context: &Context) -> Result<(), Code> {
 pub fn wait_before_end(context: &Context) {
     context.wait_for_postponed();
     if context.pool_id.is_some() && context.options.free_waits == 0 {
+        let _no_reset = RESETTING.read();
         let others = cuda::active_primaries().filter(|&primary| primary != context.handle);
         others.for_each(|primary| Bystander::of(primary).wait_beside_captures());
     }
+}
+
+/// We and the pools wait for primary contexts that the calling thread never used, and none may be touched while
+/// `reset` ends it.
+pub fn keep_away_during(reset: impl FnOnce() -> Code) -> Code {
+    // In this order, since a reader may hold a `NoCapture`.
+    captures::pause_pools(|| {
+        let _resetting = RESETTING.write();
+        reset()
+    })
 }
 
 /// The visitors are noted now, since they may turn their access off before the block is released.

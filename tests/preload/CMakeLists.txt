@@ -9,7 +9,7 @@ function(driver_program name)
   set_target_properties(${name} PROPERTIES BUILD_WITH_INSTALL_RPATH ON)
 endfunction()
 
-driver_program(preload_cases contexts.cpp contract.cpp greens.cpp pooling.cpp LINK harness)
+driver_program(preload_cases contexts.cpp contract.cpp greens.cpp pooling.cpp primaries.cpp LINK harness)
 target_compile_definitions(preload_cases PRIVATE CUDA_ENABLE_DEPRECATED)
 gpuarena_program(preload_client client.c STANDALONE)
 target_include_directories(preload_client SYSTEM PRIVATE ${CUDAToolkit_INCLUDE_DIRS})

@@ -228,20 +228,6 @@ CASE(pages_across_contexts_ending_the_owner_during_a_capture_waits_for_a_primary
   CU(cuStreamEndCapture(capturing, &graph));
 }
 
-CASE(pages_across_contexts_the_owners_last_release_waits_for_a_peer_that_a_free_only_fenced) {
-  const CUcontext visitor = start(1), owner = start_with("free_waits=false");
-  const CUdeviceptr block = allocate(4 * MiB);
-  CU(cuCtxSetCurrent(visitor));
-  CU(cuCtxEnablePeerAccess(owner, 0));
-  const SlowWork work(make_stream(), 1'000);
-  CU(cuCtxSetCurrent(owner));
-  CU(cuMemFree(block));
-  CU(cuCtxSetCurrent(visitor));
-  CU(cuCtxDisablePeerAccess(owner));
-  CU(cuDevicePrimaryCtxRelease(0));
-  CHECK(work.is_done());
-}
-
 CASE(pooling_waits_for_the_current_context_on_a_device_that_is_no_peer) {
   start();
   const CUdeviceptr block = allocate(KiB);
@@ -259,24 +245,6 @@ CASE(pooling_waits_for_the_primary_context_beside_a_created_owner) {
   const SlowWork work(busy, 300);
   CU(cuMemFree(block));
   CHECK(work.is_done());
-}
-
-CASE(pages_of_a_released_context_stay_for_their_users_while_another_pool_is_made) {
-  const CUcontext third = start(2), owner = start();
-  const CUdeviceptr block = allocate(4 * MiB);
-  CU(cuMemsetD8(block, 7, 1));
-  const CUcontext user = start(1);
-  CU(cuCtxEnablePeerAccess(owner, 0));
-  const CUstream busy = make_stream();
-  unsigned char byte = 0;
-  const SlowWork work(busy, 500);
-  CU(cuMemcpyAsync(reinterpret_cast<CUdeviceptr>(&byte), block, 1, busy));
-  CU(cuMemFreeAsync(block, busy));
-  auto releasing = begin_call(user, [] { return cuDevicePrimaryCtxRelease(0); });
-  CU(cuCtxSetCurrent(third));
-  allocate(KiB);
-  CU(releasing.get());
-  CHECK_EQ(byte, 7);
 }
 
 CASE(pages_across_contexts_a_capture_that_is_about_to_begin_does_not_fail_an_allocation) {

@@ -70,6 +70,13 @@ void end(Handle handle) {
   for (auto &other : contexts) other.second.reaches.erase(handle);
 }
 
+// For the calls during which no other thread may use the context.
+void end_alone(Handle handle) {
+  alive(handle).is_ending = true;
+  end(handle);
+  contexts[handle].is_ending = false;
+}
+
 }  // namespace
 
 long setting(const char *variable, long otherwise) {
@@ -165,9 +172,7 @@ void create_context(Handle *context, int device) {
 
 void destroy_context(Handle context) {
   require(context >= first_created, invalid_context);
-  alive(context).is_ending = true;
-  end(context);
-  contexts[context].is_ending = false;
+  end_alone(context);
   if (depth && stack[depth - 1] == context) depth--;
 }
 
@@ -195,11 +200,11 @@ void retain_primary(Handle *context, int device) {
 void release_primary(int device) {
   int &references = contexts[primary(device)].references;
   require(references > 0, invalid_context);
-  if (--references == 0) reset_primary(device);
+  if (--references == 0 && contexts[primary(device)].id) end(primary(device));
 }
 
 void reset_primary(int device) {
-  if (contexts[primary(device)].id) end(primary(device));
+  if (contexts[primary(device)].id) end_alone(primary(device));
 }
 
 void get_primary_state(int device, unsigned *flags, int *active) {

@@ -1,0 +1,87 @@
+// Under the preload, the release or reset of a primary context beside work and calls elsewhere.
+#include "driver.hpp"
+
+using namespace driver;
+
+namespace {
+
+// Makes `call` in the first device's context while another thread is resetting the second.
+void beside_a_reset(const std::function<void()> &call) {
+  const CUcontext staying = start();
+  start(1);
+  const SlowWork work(make_stream(), 500);
+  auto resetting = begin_call(nullptr, [] { return cuDevicePrimaryCtxReset(1); });
+  CU(cuCtxSetCurrent(staying));
+  call();
+  CU(resetting.get());
+}
+
+}  // namespace
+
+CASE(pages_across_contexts_the_owners_last_release_waits_for_a_peer_that_a_free_only_fenced) {
+  const CUcontext visitor = start(1), owner = start_with("free_waits=false");
+  const CUdeviceptr block = allocate(4 * MiB);
+  CU(cuCtxSetCurrent(visitor));
+  CU(cuCtxEnablePeerAccess(owner, 0));
+  const SlowWork work(make_stream(), 1'000);
+  CU(cuCtxSetCurrent(owner));
+  CU(cuMemFree(block));
+  CU(cuCtxSetCurrent(visitor));
+  CU(cuCtxDisablePeerAccess(owner));
+  CU(cuDevicePrimaryCtxRelease(0));
+  CHECK(work.is_done());
+}
+
+CASE(pages_of_a_released_context_stay_for_their_users_while_another_pool_is_made) {
+  const CUcontext third = start(2), owner = start();
+  const CUdeviceptr block = allocate(4 * MiB);
+  CU(cuMemsetD8(block, 7, 1));
+  const CUcontext user = start(1);
+  CU(cuCtxEnablePeerAccess(owner, 0));
+  const CUstream busy = make_stream();
+  unsigned char byte = 0;
+  const SlowWork work(busy, 500);
+  CU(cuMemcpyAsync(reinterpret_cast<CUdeviceptr>(&byte), block, 1, busy));
+  CU(cuMemFreeAsync(block, busy));
+  auto releasing = begin_call(user, [] { return cuDevicePrimaryCtxRelease(0); });
+  CU(cuCtxSetCurrent(third));
+  allocate(KiB);
+  CU(releasing.get());
+  CHECK_EQ(byte, 7);
+}
+
+CASE(pages_across_contexts_a_release_does_not_wait_for_the_owners_own_work) {
+  const CUcontext owner = start();
+  const CUdeviceptr block = allocate(KiB), later = allocate(KiB);
+  const CUstream busy = make_stream();
+  create_context();
+  CU(cuMemFreeAsync(block, make_stream()));
+  start();
+  std::future<CUresult> releasing;
+  {
+    const SlowWork work(busy, 10'000);
+    releasing = begin_call(owner, [&] { return cuMemFree(later); });
+    CU(cuDevicePrimaryCtxRelease(0));
+    CHECK(!work.is_done());
+  }
+  CU(releasing.get());
+}
+
+// In this and the next, the stand-in aborts if the context that is being reset is made current.
+CASE(pooling_keeps_a_pinned_free_away_from_a_device_that_is_being_reset) {
+  start();
+  void *block = allocate_pinned(KiB);
+  beside_a_reset([&] { CU(cuMemFreeHost(block)); });
+  CU(cuMemFreeHost(allocate_pinned(MiB)));
+  CHECK_EQ(allocate_pinned(KiB), block);
+}
+
+CASE(pooling_keeps_a_reset_away_from_a_device_that_is_being_reset) {
+  start_with("free_waits=false");
+  const size_t before = free_bytes();
+  allocate(before / 2);
+  allocate_pinned(KiB);
+  beside_a_reset([] { CU(cuDevicePrimaryCtxReset(0)); });
+  start();
+  CHECK_GE(free_bytes(), before / 10 * 9);
+}
