@@ -38,6 +38,34 @@ CASE(blocks_of_every_size_and_alignment_lie_apart) {
   CHECK_EQ(owner.stats().live_bytes, 0u);
 }
 
+// A cold pool answers large requests a page at a time, so the lanes of a warp come to the small one in pairs, and
+// meet again while the heap grows. The sizes are constants, for which the compiler takes short cuts.
+CASE(lanes_that_arrive_apart_and_meet_again_all_get_their_blocks) {
+  const gpuarena::pool pool = new_pool();
+  const Array<void *> array(32);
+  void **blocks = array.data();
+  for (u32 round = 0; round < (on_gpu ? 48 : 3); ++round) {
+    pool.trim();
+    const gpuarena::heap owner(pool);
+    const device_heap heap = owner.handle();
+    const u32 threads = 8 << round % 3;
+    run(threads, [=] GPUARENA_ANYWHERE(u32 thread) {
+      heap.allocate(MiB);
+      blocks[thread] = heap.allocate(64);
+    });
+    CHECK_EQ(owner.stats().live_blocks, 2 * threads);
+    // A block that is wrong, or that two lanes got, makes a bad free.
+    run(threads, [=] GPUARENA_ANYWHERE(u32 thread) {
+      void *large = heap.allocate(MiB);
+      heap.deallocate(blocks[thread]);
+      heap.deallocate(heap.allocate(32 * KiB));
+      heap.deallocate(large);
+    });
+    OK(gpuarena_heap_check(owner.get()));
+    CHECK_EQ(owner.stats().live_blocks, threads);
+  }
+}
+
 CASE(mixed_sizes_never_overlap_and_held_bytes_level_off) {
   const gpuarena::heap heap(new_pool());
   Churn churn(heap, on_gpu ? 1 << 17 : 1 << 12, 4 * KiB, 1);

@@ -82,12 +82,18 @@ GPUARENA_PRIMITIVE u32 warp_number() {
 // The lanes that arrive together with the same key. Every one of them makes the same calls on it.
 class Group {
  public:
-  GPUARENA_PRIMITIVE explicit Group(u64 key) : lanes_(__match_any_sync(__activemask(), key)) {}
+  // The lane's own bit is set already. Without it, nvcc 13.0 takes the mask for a key that all lanes share to be the
+  // same in all lanes that run together. But groups that arrived apart can join while their leaders wait, and a
+  // shuffle then checks only the first group's mask: other lanes read nonsense, and hang.
+  GPUARENA_PRIMITIVE explicit Group(u64 key) : lanes_(__match_any_sync(__activemask(), key) | 1u << lane()) {}
 
   GPUARENA_PRIMITIVE u32 size() const { return __popc(lanes_); }
   // The leader's is 0.
   GPUARENA_PRIMITIVE u32 rank() const { return __popc(lanes_ & ((1u << lane()) - 1)); }
-  template <class T> GPUARENA_PRIMITIVE T from_leader(T value) const { return __shfl_sync(lanes_, value, __ffs(lanes_) - 1); }
+  // A constant mask spares a whole warp the costly check for other groups.
+  template <class T> GPUARENA_PRIMITIVE T from_leader(T value) const {
+    return lanes_ == ~0u ? __shfl_sync(~0u, value, 0) : __shfl_sync(lanes_, value, __ffs(lanes_) - 1);
+  }
   // Orders the members' accesses, so that the leader's fence serves them all.
   GPUARENA_PRIMITIVE void sync() const { __syncwarp(lanes_); }
 
