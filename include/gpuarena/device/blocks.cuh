@@ -44,17 +44,19 @@ GPUARENA_ANYWHERE void *allocate_small(const Layout &layout, u32 size_class) {
   const u32 rank = group.rank();
   Reservation reserved;
   u64 address = 0;
-  for (u32 served = 0; served < group.size();) {
+  // `ahead` counts the waiting lanes before this one, and wraps around once it is served.
+  for (u32 left = group.size(), ahead = rank; left != 0;) {
     Batch batch;
     if (rank == 0) {
-      if (reserved.count == 0) reserved = Reserver(layout, size_class, group.size() - served).reserve();
+      if (reserved.count == 0) reserved = Reserver(layout, size_class, left).reserve();
       if (reserved.count != 0) batch = claim(layout, size_class, reserved);
     }
     const u64 base = group.from_leader(batch.base);
     const u32 bits = group.from_leader(batch.bits);
     if (bits == 0) break;
-    if (rank - served < count_bits(bits)) address = base + nth_bit(bits, rank - served) * size_of(size_class);
-    served += count_bits(bits);
+    if (ahead < count_bits(bits)) address = base + nth_bit(bits, ahead) * size_of(size_class);
+    left -= count_bits(bits);
+    ahead -= count_bits(bits);
   }
   group.sync();
   return reinterpret_cast<void *>(address);

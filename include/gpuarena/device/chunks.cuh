@@ -127,7 +127,8 @@ class Reserver {
     }
   }
 
-  GPUARENA_RARELY Reservation in_another_chunk(Dice &dice) const {
+  // Rare, but as a call within a call it would cost every kernel eight registers or more.
+  GPUARENA_ANYWHERE Reservation in_another_chunk(Dice &dice) const {
     const ChunkSet roomy(layout_, roomy_set(class_)), empty(layout_, empty_set);
     for (Chunk chunk; (chunk = roomy.take(dice)).address != 0;) {
       // Spares others a stale hint. The add that follows brings it back if the chunk stays empty.

@@ -90,10 +90,7 @@ class Group {
   GPUARENA_PRIMITIVE u32 size() const { return __popc(lanes_); }
   // The leader's is 0.
   GPUARENA_PRIMITIVE u32 rank() const { return __popc(lanes_ & ((1u << lane()) - 1)); }
-  // A constant mask spares a whole warp the costly check for other groups.
-  template <class T> GPUARENA_PRIMITIVE T from_leader(T value) const {
-    return lanes_ == ~0u ? __shfl_sync(~0u, value, 0) : __shfl_sync(lanes_, value, __ffs(lanes_) - 1);
-  }
+  template <class T> GPUARENA_PRIMITIVE T from_leader(T value) const { return __shfl_sync(lanes_, value, __ffs(lanes_) - 1); }
   // Orders the members' accesses, so that the leader's fence serves them all.
   GPUARENA_PRIMITIVE void sync() const { __syncwarp(lanes_); }
 
