@@ -9,8 +9,10 @@ use parking_lot::Mutex;
 use crate::cuda::{self, Code, Handle, SUCCESS, Stream};
 use crate::process;
 
-/// Captures that are open or about to be, and pauses.
+/// Captures that are open or about to be, plus `PAUSE` for each pause.
 static OPEN: AtomicUsize = AtomicUsize::new(0);
+const PAUSE: usize = 1 << 32;
+const NAP: Duration = Duration::from_micros(10);
 /// Threads that hold a `NoCapture`.
 static INSIDE: AtomicUsize = AtomicUsize::new(0);
 static ORIGINS: Mutex<Vec<Origin>> = Mutex::new(Vec::new());
@@ -47,6 +49,18 @@ impl NoCapture {
         INSIDE.fetch_add(1, SeqCst);
         Some(Self(())).filter(|_| OPEN.load(SeqCst) == 0)
     }
+
+    /// A pause ends by itself, where a capture may be this thread's own.
+    pub fn after_pauses() -> Option<Self> {
+        loop {
+            match Self::get() {
+                None if process::is_running() && OPEN.load(SeqCst).is_multiple_of(PAUSE) => {
+                    std::thread::sleep(NAP)
+                }
+                got => return got,
+            }
+        }
+    }
 }
 
 impl Drop for NoCapture {
@@ -55,18 +69,18 @@ impl Drop for NoCapture {
     }
 }
 
-fn open() {
-    OPEN.fetch_add(1, SeqCst);
+fn open(weight: usize) {
+    OPEN.fetch_add(weight, SeqCst);
     while INSIDE.load(SeqCst) > 0 {
-        std::thread::sleep(Duration::from_micros(10));
+        std::thread::sleep(NAP);
     }
 }
 
 /// Has the pools left alone during `call`, as during a capture.
 pub fn pause_pools(call: impl FnOnce() -> Code) -> Code {
-    open();
+    open(PAUSE);
     let code = call();
-    OPEN.fetch_sub(1, SeqCst);
+    OPEN.fetch_sub(PAUSE, SeqCst);
     code
 }
 
@@ -74,7 +88,7 @@ pub fn begin(stream: Stream, real: impl Fn() -> Code) -> Code {
     if !process::enter() {
         return real();
     }
-    open();
+    open(1);
     let origin = Origin::new(stream, cuda::context_of(stream.or(Stream::LEGACY)));
     let code = real();
     if code == SUCCESS {

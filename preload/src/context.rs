@@ -47,6 +47,8 @@ pub struct Context {
     trims_fence: bool,
     /// Since the last trim, some free may have returned before the GPU was done with its block.
     has_unwaited_frees: AtomicBool,
+    /// Stays set, since a block is no longer listed while the pool waits to release it.
+    has_postponed: AtomicBool,
     /// One of the next three has been used. Spares the other programs their locks.
     has_extras: AtomicBool,
     notes: Mutex<HashMap<usize, Notes>>,
@@ -74,6 +76,7 @@ impl Context {
             is_full: false.into(),
             has_failed: false.into(),
             has_unwaited_frees: false.into(),
+            has_postponed: false.into(),
             has_extras: false.into(),
             notes: Mutex::default(),
             postponed: Postponed::default(),
@@ -179,11 +182,16 @@ impl Context {
         no_capture: Option<&NoCapture>,
     ) -> Result<(), Code> {
         self.has_extras.store(true, Relaxed);
+        self.has_postponed.store(true, Relaxed);
         self.postponed.add(block, users)?;
         if let Some(no_capture) = no_capture.filter(|_| self.postponed.bytes() > self.options.max_idle) {
             self.free_postponed(no_capture);
         }
         Ok(())
+    }
+
+    pub fn has_ever_postponed(&self) -> bool {
+        self.has_postponed.load(Relaxed)
     }
 
     fn free_postponed(&self, _: &NoCapture) {

@@ -118,7 +118,7 @@ pub fn make_room(no_capture: Option<&NoCapture>) -> bool {
 /// For a call of the driver's that may need the memory that we keep idle.
 pub fn retry(real: impl Fn() -> Code) -> Code {
     match real() {
-        OUT_OF_MEMORY if make_room(NoCapture::get().as_ref()) => real(),
+        OUT_OF_MEMORY if make_room(NoCapture::after_pauses().as_ref()) => real(),
         code => code,
     }
 }
@@ -163,7 +163,8 @@ fn record_peaks() {
 /// Releases the context's blocks, as the driver does its own. Mapped pages would outlive it.
 fn end(handle: Handle) {
     peers::remove(|peer| peer.visitor.handle == handle);
-    drop(forget(handle));
+    let pools = forget(handle);
+    users::between_resets(|| drop(pools));
 }
 
 /// The same around the call that ends the context. A pool whose context is alive gets a last check, but waits for
@@ -188,7 +189,7 @@ fn end_by(handle: Handle, ending: impl Fn() -> Code) -> Code {
         return real();
     }
     let code = real();
-    drop(pools);
+    users::between_resets(|| drop(pools));
     code
 }
 

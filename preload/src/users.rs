@@ -11,7 +11,7 @@ use crate::cuda::{self, Code, Handle};
 use crate::pool::Block;
 use crate::{captures, greens, peers};
 
-/// Written during a reset, and read by the one wait for primary contexts that needs no `NoCapture`.
+/// Written during a reset, and read by what touches other primary contexts without a `NoCapture`.
 static RESETTING: RwLock<()> = RwLock::new(());
 
 /// `user` has a part in a free of a block of `context`. Gives it unless it counts as that one, or is past use.
@@ -50,11 +50,17 @@ pub fn wait_beside_pool(context: &Context) -> Result<(), Code> {
 /// first, for the frees that were postponed or only fenced.
 pub fn wait_before_end(context: &Context) {
     context.wait_for_postponed();
-    if context.pool_id.is_some() && context.options.free_waits == 0 {
-        let _no_reset = RESETTING.read();
-        let others = cuda::active_primaries().filter(|&primary| primary != context.handle);
-        others.for_each(|primary| Bystander::of(primary).wait_beside_captures());
+    if context.pool_id.is_some() && (context.options.free_waits == 0 || context.has_ever_postponed()) {
+        between_resets(|| {
+            let others = cuda::active_primaries().filter(|&primary| primary != context.handle);
+            others.for_each(|primary| Bystander::of(primary).wait_beside_captures());
+        });
     }
+}
+
+pub fn between_resets(work: impl FnOnce()) {
+    let _no_reset = RESETTING.read();
+    work();
 }
 
 /// We and the pools wait for primary contexts that the calling thread never used, and none may be touched while

@@ -85,3 +85,43 @@ CASE(pooling_keeps_a_reset_away_from_a_device_that_is_being_reset) {
   start();
   CHECK_GE(free_bytes(), before / 10 * 9);
 }
+
+CASE(pooling_keeps_the_end_of_a_pool_away_from_a_reset_that_began_later) {
+  const CUcontext contexts[] = {start(0), start(1), start(2)};
+  CU(cuCtxSetCurrent(contexts[0]));
+  CU(cuMemFreeHost(allocate_pinned(KiB)));
+  CU(cuCtxSetCurrent(contexts[1]));
+  const SlowWork first(make_stream(), 500);
+  CU(cuCtxSetCurrent(contexts[2]));
+  const SlowWork last(make_stream(), 1'000);
+  std::future<CUresult> resets[3];
+  for (const int device : {1, 0, 2}) {
+    resets[device] = begin_call(nullptr, [=] { return cuDevicePrimaryCtxReset(device); });
+  }
+  for (auto &reset : resets) CU(reset.get());
+}
+
+CASE(pooling_gives_idle_memory_to_an_allocation_beside_a_reset) {
+  start();
+  const size_t tenth = free_bytes() / 10;
+  const CUstream stream = make_stream();
+  allocate(7 * tenth);
+  CU(cuMemFreeAsync(allocate(2 * tenth), stream));
+  CU(cuStreamSynchronize(stream));
+  beside_a_reset([&] { allocate(2 * tenth); });
+}
+
+CASE(pages_of_a_released_context_stay_for_every_device_if_their_pinned_block_was_postponed) {
+  const CUcontext user = start(2), owner = start();
+  void *block = allocate_pinned(KiB, CU_MEMHOSTALLOC_PORTABLE);
+  const CUstream capturing = make_stream();
+  CU(cuCtxSetCurrent(user));
+  const SlowWork work(make_stream(), 500);
+  CU(cuCtxSetCurrent(owner));
+  CUgraph graph = nullptr;
+  CU(cuStreamBeginCapture(capturing, CU_STREAM_CAPTURE_MODE_RELAXED));
+  CU(cuMemFreeHost(block));
+  CU(cuStreamEndCapture(capturing, &graph));
+  CU(cuDevicePrimaryCtxRelease(0));
+  CHECK(work.is_done());
+}
