@@ -24,6 +24,33 @@ void expect_wait(CUcontext owner, CUcontext other, const std::function<void(CUst
   CHECK(work.is_done());
 }
 
+struct Visit {
+  CUcontext owner, visitor;
+  CUdeviceptr block;
+};
+
+// A block of the first device's primary context, and a created peer on the second, which becomes current.
+Visit start_visit() {
+  start(1);
+  const CUcontext owner = start();
+  const CUdeviceptr block = allocate(KiB);
+  const CUcontext visitor = create_context(1);
+  CU(cuCtxEnablePeerAccess(owner, 0));
+  return {owner, visitor, block};
+}
+
+// Frees `block` behind work on `busy`, and destroys its owner from `primary`, where `capturing` captures if given.
+void expect_end_to_wait(CUcontext owner, CUdeviceptr block, CUstream busy, CUcontext primary, CUstream capturing) {
+  const SlowWork work(busy, 500);
+  CU(cuMemFreeAsync(block, busy));
+  CU(cuCtxSetCurrent(primary));
+  CUgraph graph = nullptr;
+  if (capturing) CU(cuStreamBeginCapture(capturing, CU_STREAM_CAPTURE_MODE_RELAXED));
+  CU(cuCtxDestroy(owner));
+  CHECK(work.is_done());
+  if (capturing) CU(cuStreamEndCapture(capturing, &graph));
+}
+
 }  // namespace
 
 CASE(pages_across_contexts_a_free_during_a_capture_covers_the_current_one) {
@@ -43,12 +70,8 @@ CASE(pages_across_contexts_a_free_during_a_capture_covers_its_stream) {
 }
 
 CASE(pages_across_contexts_a_free_during_a_capture_covers_a_peer) {
-  start(1);
-  const CUcontext owner = start();
-  const CUdeviceptr block = allocate(KiB);
-  const CUcontext visitor = create_context(1);
-  CU(cuCtxEnablePeerAccess(owner, 0));
-  expect_wait(owner, visitor, [&](CUstream) { CU(cuMemFree(block)); });
+  const Visit visit = start_visit();
+  expect_wait(visit.owner, visit.visitor, [&](CUstream) { CU(cuMemFree(visit.block)); });
 }
 
 // This and the next are for the stand-in: driver 580 itself waits for the whole device when it ends a context.
@@ -108,15 +131,11 @@ CASE(pages_across_contexts_a_free_on_a_stream_does_not_block_and_its_context_may
 }
 
 CASE(pages_across_contexts_a_free_waits_for_a_peer_that_is_ending) {
-  start(1);
-  const CUcontext owner = start();
-  const CUdeviceptr block = allocate(KiB);
-  const CUcontext visitor = create_context(1);
-  CU(cuCtxEnablePeerAccess(owner, 0));
+  const Visit visit = start_visit();
   const SlowWork work(make_stream(), 500);
-  CU(cuCtxSetCurrent(owner));
-  auto ending = begin_call(owner, [&] { return cuCtxDestroy(visitor); });
-  CU(cuMemFree(block));
+  CU(cuCtxSetCurrent(visit.owner));
+  auto ending = begin_call(visit.owner, [&] { return cuCtxDestroy(visit.visitor); });
+  CU(cuMemFree(visit.block));
   CHECK(work.is_done());
   CU(ending.get());
 }
@@ -142,15 +161,7 @@ CASE(pages_across_contexts_ending_the_owner_waits_for_the_users_of_freed_blocks)
     const CUcontext owner = create_context();
     const CUdeviceptr block = allocate(4 * MiB);
     create_context();
-    const CUstream busy = make_stream();
-    const SlowWork work(busy, 500);
-    CU(cuMemFreeAsync(block, busy));
-    CU(cuCtxSetCurrent(primary));
-    CUgraph graph = nullptr;
-    if (during_capture) CU(cuStreamBeginCapture(capturing, CU_STREAM_CAPTURE_MODE_RELAXED));
-    CU(cuCtxDestroy(owner));
-    CHECK(work.is_done());
-    if (during_capture) CU(cuStreamEndCapture(capturing, &graph));
+    expect_end_to_wait(owner, block, make_stream(), primary, during_capture ? capturing : nullptr);
   }
 }
 
@@ -217,15 +228,7 @@ CASE(pages_across_contexts_ending_the_owner_during_a_capture_waits_for_a_primary
   const CUcontext primary = start();
   const CUstream busy = make_stream(), capturing = make_stream();
   const CUcontext owner = create_context();
-  const CUdeviceptr block = allocate(4 * MiB);
-  const SlowWork work(busy, 500);
-  CU(cuMemFreeAsync(block, busy));
-  CU(cuCtxSetCurrent(primary));
-  CUgraph graph = nullptr;
-  CU(cuStreamBeginCapture(capturing, CU_STREAM_CAPTURE_MODE_RELAXED));
-  CU(cuCtxDestroy(owner));
-  CHECK(work.is_done());
-  CU(cuStreamEndCapture(capturing, &graph));
+  expect_end_to_wait(owner, allocate(4 * MiB), busy, primary, capturing);
 }
 
 CASE(pooling_waits_for_the_current_context_on_a_device_that_is_no_peer) {

@@ -67,7 +67,7 @@ CASE(pages_across_contexts_a_release_does_not_wait_for_the_owners_own_work) {
   CU(releasing.get());
 }
 
-// In this and the next, the stand-in aborts if the context that is being reset is made current.
+// In this and the next two, the stand-in aborts if the context that is being reset is made current.
 CASE(pooling_keeps_a_pinned_free_away_from_a_device_that_is_being_reset) {
   start();
   void *block = allocate_pinned(KiB);
