@@ -23,6 +23,13 @@ target_compile_options(gpuarena_warnings INTERFACE
   "$<$<COMPILE_LANGUAGE:C,CXX>:-Wall;-Wextra;-Werror>"
   "$<$<COMPILE_LANGUAGE:CUDA>:-Xcompiler=-Wall,-Wextra,-Werror;-Werror=all-warnings>")
 
+# Any program may include the snippets of the docs. snippets.py says how they are named.
+file(GLOB pages CONFIGURE_DEPENDS "${PROJECT_SOURCE_DIR}/docs/*.md" "${PROJECT_SOURCE_DIR}/README.md")
+set(GPUARENA_SNIPPETS "${CMAKE_CURRENT_LIST_DIR}/snippets.py")
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${pages} "${GPUARENA_SNIPPETS}")
+execute_process(COMMAND python3 "${GPUARENA_SNIPPETS}" "${PROJECT_SOURCE_DIR}" "${PROJECT_BINARY_DIR}/snippets"
+  COMMAND_ERROR_IS_FATAL ANY)
+
 add_custom_target(gpu_bundle)
 file(GLOB samples CONFIGURE_DEPENDS "${PROJECT_SOURCE_DIR}/samples/*.csv")
 file(MAKE_DIRECTORY "${PROJECT_BINARY_DIR}/traces")
@@ -43,7 +50,7 @@ endfunction()
 function(gpuarena_program name)
   cmake_parse_arguments(PARSE_ARGV 1 arg "CUDA;STATIC_RUNTIME;STANDALONE;BUNDLE" "" LINK)
   add_executable(${name} ${arg_UNPARSED_ARGUMENTS})
-  target_include_directories(${name} PRIVATE "${PROJECT_SOURCE_DIR}/tests")
+  target_include_directories(${name} PRIVATE "${PROJECT_SOURCE_DIR}/tests" "${PROJECT_BINARY_DIR}/snippets")
   target_link_libraries(${name} PRIVATE gpuarena_warnings ${arg_LINK} pthread dl)
   if(NOT arg_STANDALONE)
     target_link_libraries(${name} PRIVATE gpuarena::gpuarena)

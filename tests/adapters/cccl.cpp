@@ -4,9 +4,9 @@
 #include <thrust/sort.h>
 
 #include <gpuarena/cuda_mr.hpp>
-#include <gpuarena/thrust.hpp>
 
 #include "adapters/throws.hpp"
+#include "docs/thrust/top.h"
 
 using gpuarena::MiB;
 
@@ -37,6 +37,14 @@ CASE(a_sort_takes_its_scratch_from_the_pool_and_exhaustion_is_a_bad_alloc) {
   CHECK(thrust::is_sorted(keys.begin(), keys.end()) && keys.front() == 1);
   CHECK(from.stats().allocations > before);
   CHECK_EQ(from.stats().live_blocks, 1);
+}
+
+CASE(the_page_sorts_on_the_default_pool) {
+  const std::size_t count = 1000;
+  const cudaStream_t stream = nullptr;
+#include "docs/thrust/top.inc"
+  const gpuarena_stats stats = gpuarena::pool::default_pool().stats();
+  CHECK(stats.live_bytes == count * sizeof(int) && stats.deallocations > 0);
 }
 
 CASE(the_resource_fits_the_toolkits_cuda_mr) {

@@ -1,12 +1,12 @@
 // The RMM adapters on the host backend. Built once against each RMM release.
 #include <cstring>
-#include <gpuarena/rmm.hpp>
-#include <gpuarena/rmm_upstream.hpp>
 #include <rmm/resource_ref.hpp>
 #include <rmm/version_config.hpp>
 #include <thread>
 
 #include "adapters/throws.hpp"
+#include "docs/rmm/on_top_of_an_rmm_resource.h"
+#include "docs/rmm/top.h"
 
 using gpuarena::MiB;
 using gpuarena::rmm_resource;
@@ -95,6 +95,26 @@ CASE(a_pool_on_an_rmm_resource_takes_slabs_and_returns_them) {
 }
 
 #if !GPUARENA_RMM_HAS_BASE_CLASS
+#include <rmm/device_buffer.hpp>
+#include <rmm/mr/cuda_async_memory_resource.hpp>
+#include <rmm/mr/per_device_resource.hpp>
+
+#include "gpu/kernels.hpp"
+
+CASE_WITH(OwnProcess, the_page_makes_the_pool_the_current_resource) {
+  gpu::require_gpu();
+#include "docs/rmm/top.inc"
+  const rmm::device_buffer buffer(1024, cuda::stream_ref(cudaStreamLegacy));
+  CHECK_EQ(resource.get_pool().stats().live_bytes, 1024);
+}
+
+CASE(the_page_puts_a_pool_on_an_rmm_resource) {
+  gpu::require_gpu();
+#include "docs/rmm/on_top_of_an_rmm_resource.inc"
+  CUDA(cudaMemset(take(resource, MiB), 1, MiB));
+  CHECK_EQ(resource.get_pool().stats().live_bytes, MiB);
+}
+
 static_assert(cuda::mr::resource_with<rmm_resource, cuda::mr::device_accessible>);
 static_assert(cuda::mr::resource_with<gpuarena::cuda_resource, cuda::mr::device_accessible>);
 
