@@ -30,6 +30,9 @@ pub struct Arguments {
     /// The program and its arguments
     #[arg(required = true, trailing_var_arg = true, value_name = "PROGRAM")]
     command: Vec<OsString>,
+    /// Instead of preloading, make gpuarena the allocator of PyTorch, CuPy and Numba, as `gpuarena.install()` does
+    #[arg(long)]
+    python_frameworks: bool,
     #[command(flatten)]
     options: OptionFlags,
 }
@@ -64,7 +67,11 @@ pub fn run(arguments: &Arguments) -> Result<ExitCode> {
     }
     let mut command = Command::new(program);
     command.args(&arguments.command[1..]).env(RUN_PID, process::id().to_string());
-    preload(&mut command, &find_library()?)?;
+    if arguments.python_frameworks {
+        start_in_python(&mut command)?;
+    } else {
+        preload(&mut command, &find_library()?)?;
+    }
     if !arguments.options.text().is_empty() {
         append(&mut command, OPTIONS_VARIABLE, ",", arguments.options.text().as_ref());
     }
@@ -82,9 +89,27 @@ pub fn run(arguments: &Arguments) -> Result<ExitCode> {
     Ok(ExitCode::from(if error.kind() == ErrorKind::NotFound { NOT_FOUND } else { CANNOT_RUN }))
 }
 
-fn find_library() -> Result<PathBuf> {
+fn prefix() -> Result<PathBuf> {
     let program = env::current_exe().context("cannot tell where this command is installed")?;
-    let prefix = program.ancestors().nth(2).unwrap_or(Path::new("/"));
+    Ok(program.ancestors().nth(2).unwrap_or(Path::new("/")).into())
+}
+
+/// Puts the package's `sitecustomize` module first on Python's path, so that every interpreter runs it as it starts.
+fn start_in_python(command: &mut Command) -> Result<()> {
+    let prefix = prefix()?;
+    // The wheel's package is the prefix, and a build tree holds the package.
+    let folders = ["startup", "python/gpuarena/startup"].map(|folder| prefix.join(folder));
+    let folder = folders.into_iter().find(|folder| folder.is_dir());
+    let folder =
+        folder.context("--python-frameworks needs the command that `pip install gpuarena` installs")?;
+    let others = env::var_os("PYTHONPATH").filter(|others| !others.is_empty());
+    let path = env::join_paths([folder].into_iter().chain(others.iter().flat_map(env::split_paths)));
+    command.env("PYTHONPATH", path.context("install gpuarena in a folder with no colon in its name")?);
+    Ok(())
+}
+
+fn find_library() -> Result<PathBuf> {
+    let prefix = prefix()?;
     let folders = ["lib", "lib64", &format!("lib/{}-linux-gnu", env::consts::ARCH)];
     let found = folders.iter().map(|folder| prefix.join(folder).join(LIBRARY)).find(|path| path.is_file());
     found.with_context(|| {

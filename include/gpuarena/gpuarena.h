@@ -909,6 +909,12 @@ gpuarena_status gpuarena_pool_destroy(struct gpuarena_pool *pool);
 gpuarena_status gpuarena_default_pool(int device, struct gpuarena_pool **pool);
 
 /**
+ * Sets options for the default pools, which override GPUARENA_OPTIONS, in place of those of an earlier call. It needs
+ * no driver. Once a default pool exists, it refuses options that differ with `GPUARENA_INVALID_ARGUMENT`.
+ */
+gpuarena_status gpuarena_set_default_options(const char *options);
+
+/**
  * Waits until queued work has finished with what is free, and returns idle memory to the driver until at most
  * `keep_bytes` of device memory, and as many of pinned memory, are idle.
  */
@@ -1057,6 +1063,18 @@ gpuarena_status gpuarena_pop_tag(struct gpuarena_pool *pool, uint64_t tag);
  * Frees every live block as if with `GPUARENA_NO_STREAM`, and closes all scopes. It refuses a default pool.
  */
 gpuarena_status gpuarena_release_all(struct gpuarena_pool *pool);
+
+/**
+ * Writes the pool's calls from now on to the file at `path`, as the option `trace` does. It refuses a pool that is
+ * being traced. The trace has no row for the allocation of a block that is live already.
+ */
+gpuarena_status gpuarena_start_trace(struct gpuarena_pool *pool,
+                                     const char *path);
+
+/**
+ * Ends the pool's trace, if it has one, and returns once every row is in the file.
+ */
+gpuarena_status gpuarena_stop_trace(struct gpuarena_pool *pool);
 
 #ifdef __cplusplus
 }  // extern "C"

@@ -18,6 +18,7 @@ mod status;
 mod streams;
 mod tags;
 mod torch_error;
+mod trace;
 
 pub use blocks::*;
 pub use fallback::*;
@@ -32,3 +33,4 @@ pub use range::*;
 pub use status::*;
 pub use streams::*;
 pub use tags::*;
+pub use trace::*;

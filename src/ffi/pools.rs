@@ -8,7 +8,7 @@ use gpuarena_abi::*;
 
 use super::boundary::{
     UserData, address, giving_up, guard, null, options_of, output, pointer, read_sized, releasing, slot_of,
-    to_c, with_pool,
+    text, to_c, with_pool,
 };
 use super::query::location_of;
 use crate::driver::Upstream;
@@ -81,6 +81,14 @@ pub unsafe extern "C" fn gpuarena_default_pool(
         *pool = to_c(process::default_pool(device)?);
         Ok(())
     })
+}
+
+/// Sets options for the default pools, which override GPUARENA_OPTIONS, in place of those of an earlier call. It needs
+/// no driver. Once a default pool exists, it refuses options that differ with `GPUARENA_INVALID_ARGUMENT`.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn gpuarena_set_default_options(options: *const c_char) -> gpuarena_status {
+    // SAFETY: the caller's string.
+    guard(|| process::set_default_options(&unsafe { text(options) }.unwrap_or_default()))
 }
 
 /// Waits until queued work has finished with what is free, and returns idle memory to the driver until at most

@@ -8,7 +8,11 @@ mod reports;
 pub use checks::adjust_for_checks;
 pub use reports::Reports;
 
+use std::path::Path;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
+use parking_lot::RwLock;
 
 use crate::base::{
     Address, BLOCK_ALIGNMENT, Error, Options, PageMode, Request, Result, Size, Status, Stream,
@@ -23,7 +27,9 @@ use checks::{Checks, Wait};
 
 pub struct Observer {
     spaces: Spaces,
-    trace: Option<Arc<TraceWriter>>,
+    trace: RwLock<Option<Arc<TraceWriter>>>,
+    /// Spares the calls of an untraced pool the lock.
+    is_tracing: AtomicBool,
     checks: Option<Box<Checks>>,
 }
 
@@ -34,12 +40,39 @@ impl Observer {
         let path = options.trace.as_ref().map(|path| expand_path(path, device.ordinal));
         let trace = path.map(|path| TraceWriter::open(&path)).transpose()?;
         trace.iter().for_each(|trace| trace.announce(&portable_policy(options, device)));
-        Ok(Self { spaces: spaces.clone(), trace, checks })
+        Ok(Self { spaces: spaces.clone(), is_tracing: trace.is_some().into(), trace: trace.into(), checks })
     }
 
     /// Returns whether the observer has to see every allocation and free.
     pub fn is_on(&self) -> bool {
-        self.trace.is_some() || self.checks.is_some()
+        self.is_tracing.load(Relaxed) || self.checks.is_some()
+    }
+
+    /// Begins a trace of a pool that has none.
+    pub fn start_trace(&self, pattern: &Path, options: &Options) -> Result<()> {
+        let (mut slot, device) = (self.trace.write(), self.spaces.driver().device());
+        if slot.is_some() {
+            return Err(Error::new(
+                Status::InvalidArgument,
+                "the pool is being traced already; stop that trace first",
+            ));
+        }
+        let trace = TraceWriter::open_anew(&expand_path(pattern, device.ordinal))?;
+        slot.insert(trace).announce(&portable_policy(options, device));
+        self.is_tracing.store(true, Relaxed);
+        Ok(())
+    }
+
+    /// Ends the trace, if there is one, and returns once its rows are in the file.
+    pub fn stop_trace(&self) {
+        self.is_tracing.store(false, Relaxed);
+        let trace = self.trace.write().take();
+        trace.iter().for_each(|trace| trace.flush());
+    }
+
+    #[inline]
+    fn trace(&self) -> Option<Arc<TraceWriter>> {
+        if self.is_tracing.load(Relaxed) { self.trace.read().clone() } else { None }
     }
 
     /// Verifies guard bytes and poison now, and returns the count of faults found so far.
@@ -74,7 +107,7 @@ impl Observer {
     /// `start` is NULL for a request that ran out of memory.
     #[inline]
     pub fn trace_request(&self, request: &Request, start: Address, tag: Option<Tag>) {
-        if let Some(trace) = &self.trace {
+        if let Some(trace) = self.trace() {
             let action = if start == Address::NULL { Action::Failure } else { Action::Allocate };
             let (Request { size, stream, location, .. }, tag) = (*request, tag.map(|tag| tag.0));
             let alignment = if request.alignment > BLOCK_ALIGNMENT { request.alignment } else { 0 };
@@ -98,7 +131,7 @@ impl Observer {
 
     /// Sees the blocks of a scope before they are freed, and returns those that are left for the caller to free.
     pub fn free_scope(&self, blocks: Vec<Block>) -> Vec<Block> {
-        if self.trace.is_some() {
+        if self.is_tracing.load(Relaxed) {
             blocks.iter().for_each(|&block| self.trace_free(block, Stream::NONE));
         }
         match &self.checks {
@@ -119,7 +152,7 @@ impl Observer {
 
     #[inline]
     fn trace_free(&self, block: Block, stream: Stream) {
-        if let Some(trace) = &self.trace {
+        if let Some(trace) = self.trace() {
             let (address, size, location) =
                 (block.start(), block.requested(), block.state().requested_location());
             let call =

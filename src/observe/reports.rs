@@ -81,7 +81,7 @@ impl<'a> Reports<'a> {
                 .filter_map(report)
                 .for_each(|text| log::warn(&text));
         }
-        self.observer.trace.iter().for_each(|trace| trace.flush());
+        self.observer.trace().iter().for_each(|trace| trace.flush());
     }
 
     /// Returns the error for a request that has failed for good.

@@ -8,6 +8,7 @@ mod tests;
 
 pub use allocate::OomCallback;
 
+use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::Relaxed};
 
@@ -86,6 +87,22 @@ impl Pool {
     pub fn reports(&self) -> Reports<'_> {
         let Self { spaces, observer, tags, placement, options, .. } = self;
         Reports { spaces, observer, tags, placement, options }
+    }
+
+    /// Starts a trace into `path`, or with none stops the trace.
+    pub fn set_trace(&self, path: Option<&Path>) -> Result<()> {
+        static ONE_AT_A_TIME: Mutex<()> = Mutex::new(());
+        let _alone = ONE_AT_A_TIME.lock();
+        match path {
+            Some(path) => self.observer.start_trace(path, &self.options)?,
+            None => self.observer.stop_trace(),
+        }
+        if self.observer.is_on() {
+            self.slow_path_flags.fetch_or(OBSERVED, Relaxed);
+        } else {
+            self.slow_path_flags.fetch_and(!OBSERVED, Relaxed);
+        }
+        Ok(())
     }
 
     /// Sets the word by which `blocks::locate` names this pool. Zero hides the pool.

@@ -1,4 +1,4 @@
-//! The default pools: one per device, made on first use from `GPUARENA_OPTIONS`.
+//! The default pools: one per device, made on first use from `GPUARENA_OPTIONS` and the program's own options.
 
 use std::sync::atomic::{AtomicPtr, Ordering};
 
@@ -16,13 +16,32 @@ static POOLS: [AtomicPtr<Handle>; MOST_DEVICES] =
 static CREATING: Mutex<()> = Mutex::new(());
 /// The backend of the first default pool, which all later ones also use.
 static BACKEND: OnceCell<Option<Backend>> = OnceCell::new();
+/// The options that the program has set for them, which override the variable.
+static OPTIONS: Mutex<String> = Mutex::new(String::new());
+
+fn options() -> Result<Options> {
+    Options::resolve(&OPTIONS.lock())
+}
+
+/// Sets the options of the default pools. Once one exists, it refuses any that would differ.
+pub fn set_default_options(text: &str) -> Result<()> {
+    check_running()?;
+    let wanted = Options::resolve(text)?;
+    let _creating = CREATING.lock();
+    if BACKEND.get().is_some() && wanted.to_string() != options()?.to_string() {
+        let message = "a default pool exists already; set its options before the first allocation";
+        return Err(Error::new(Status::InvalidArgument, message));
+    }
+    *OPTIONS.lock() = text.into();
+    Ok(())
+}
 
 /// Returns the calling thread's device, on the backend of the default pools.
 pub(super) fn current_device() -> Result<i32> {
     check_running()?;
     match BACKEND.get() {
         Some(&backend) => driver::current_device(backend),
-        None => driver::current_device(Options::resolve("")?.backend),
+        None => driver::current_device(options()?.backend),
     }
 }
 
@@ -45,15 +64,15 @@ pub fn default_pool(device: i32) -> Result<&'static Handle> {
     if let Some(handle) = usable() {
         return Ok(handle);
     }
-    let options = Options::resolve("")?;
-    let backend = || BACKEND.get().copied().unwrap_or(options.backend);
+    let backend = |options: &Options| BACKEND.get().copied().unwrap_or(options.backend);
     // This loads the driver before our lock is taken. Loading needs the dynamic loader's lock, and a thread that holds
     // that lock may be waiting for ours.
-    driver::current_device(backend())?;
+    driver::current_device(backend(&options()?))?;
     let _creating = CREATING.lock();
     usable().map(Ok).unwrap_or_else(|| {
-        let backend = backend();
-        let options = Options { device: Some(device), backend, ..options.clone() };
+        let options = options()?;
+        let backend = backend(&options);
+        let options = Options { device: Some(device), backend, ..options };
         let handle = create(open_driver(&options)?, options)?;
         BACKEND.get_or_init(|| backend);
         handle.open()?.mark_default();

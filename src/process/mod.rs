@@ -6,7 +6,7 @@ mod lifecycle;
 mod registry;
 mod slots;
 
-pub use defaults::default_pool;
+pub use defaults::{default_pool, set_default_options};
 pub use frameworks::framework_pool;
 pub use lifecycle::{Phase, check_running, open_driver, phase, unless_shut_down};
 pub use registry::{Handle, Lease, Registered, block_of, create, destroy, pool_of};

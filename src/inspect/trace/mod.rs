@@ -100,6 +100,12 @@ impl TraceWriter {
         Ok(writer)
     }
 
+    /// Like `open`, but it replaces a trace that has ended instead of continuing it.
+    pub fn open_anew(path: &Path) -> Result<Arc<Self>> {
+        TRACES.lock().retain(|known, begun| known != path || begun.writer.strong_count() > 0);
+        Self::open(path)
+    }
+
     /// Puts a pool's options into the Options column of the next row.
     pub fn announce(&self, options: &Options) {
         self.shared.queue.lock().batch.options = options.to_string();
