@@ -11,6 +11,8 @@ mod pages;
 
 mod fence;
 
+mod ipc;
+
 mod blocks;
 
 mod heap;
@@ -69,6 +71,6 @@ pub mod internal {
         driver { Driver, PAGE, device_count, open },
         inspect { expand_path, stream_text, text_of_cell },
         ffi { * },
-        fit, pages, fence, space, tags, placement, pool, range, process,
+        fit, pages, fence, ipc, space, tags, placement, pool, range, process,
     }
 }

@@ -10,6 +10,7 @@ pub const GPUARENA_OUT_OF_MEMORY: gpuarena_status = 1;
 pub const GPUARENA_INVALID_ARGUMENT: gpuarena_status = 2;
 pub const GPUARENA_INVALID_OPTION: gpuarena_status = 3;
 /// The pointer is not the start of a live block of this pool: it was freed, is foreign, or points inside a block.
+/// For an import, the handle is stale.
 pub const GPUARENA_INVALID_POINTER: gpuarena_status = 4;
 pub const GPUARENA_NO_DRIVER: gpuarena_status = 5;
 pub const GPUARENA_NO_DEVICE: gpuarena_status = 6;
@@ -26,7 +27,8 @@ pub const GPUARENA_SHUT_DOWN: gpuarena_status = 11;
 pub const GPUARENA_CAPTURING: gpuarena_status = 12;
 /// A bug in gpuarena.
 pub const GPUARENA_INTERNAL_ERROR: gpuarena_status = 13;
-/// A device heap's service was stopped, or did not answer a kernel in time.
+/// A device heap's service was stopped, or did not answer a kernel in time. Or an exporter did not answer.
 pub const GPUARENA_NO_ANSWER: gpuarena_status = 14;
 /// The call needs the driver, and was made from a stream's host function, where the driver refuses calls.
+/// For an import, the block may also be another user's.
 pub const GPUARENA_NOT_PERMITTED: gpuarena_status = 15;

@@ -73,6 +73,7 @@ constants! {
     MINIMUM_GRANULARITY: i32 = cu::CUmemAllocationGranularity_flags::CU_MEM_ALLOC_GRANULARITY_MINIMUM as _,
         hipMemAllocationGranularityMinimum;
     FILE_DESCRIPTOR: i32 = cu::CUmemAllocationHandleType::CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR.0 as _;
+    LAZY_PEER_ACCESS: u32 = cu::CUipcMem_flags::CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS as _;
 
     // Device attributes.
     MAX_PITCH: i32 = CU_DEVICE_ATTRIBUTE_MAX_PITCH as _;

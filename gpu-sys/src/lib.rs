@@ -19,6 +19,7 @@ mod constants;
 mod contexts;
 mod cuda;
 mod hip;
+mod sharing;
 mod types;
 
 pub use common::{Common, UserObjects, VirtualMemory};
@@ -27,4 +28,5 @@ pub use contexts::{Contexts, active_primary, within};
 pub use cuda::{Cuda, GetProcAddress, GetProcAddressV2};
 pub use entries::{Find, Names};
 pub use hip::Hip;
+pub use sharing::Sharing;
 pub use types::*;

@@ -101,6 +101,12 @@
 #define GPUARENA_BY_STREAM 3
 
 /**
+ * The import does not hold the block: once the exporter frees it, its bytes may become another block's. The mapping
+ * stays valid until it is closed. This is for a cache that keeps mappings for longer than their blocks live.
+ */
+#define GPUARENA_IMPORT_WEAK 1
+
+/**
  * The driver can distinguish a new stream from a destroyed one that had the same handle.
  */
 #define GPUARENA_HAS_STREAM_IDS 1
@@ -358,6 +364,13 @@ typedef void (*gpuarena_holder_visitor)(const struct gpuarena_holder *holder, vo
 typedef void (*gpuarena_log_callback)(const char *message, void *user);
 
 /**
+ * Names an exported block. Copy it to another process in any way. It includes a secret, so do not log it.
+ */
+typedef struct gpuarena_ipc_handle {
+  uint8_t bytes[64];
+} gpuarena_ipc_handle;
+
+/**
  * The options that libgpuarena_preload.so acts on itself. Sizes are in bytes.
  */
 typedef struct gpuarena_preload_options {
@@ -547,6 +560,7 @@ typedef void (*gpuarena_range_visitor)(void *ptr, int device, size_t size, void 
 
 /**
  * The pointer is not the start of a live block of this pool: it was freed, is foreign, or points inside a block.
+ * For an import, the handle is stale.
  */
 #define GPUARENA_INVALID_POINTER 4
 
@@ -587,12 +601,13 @@ typedef void (*gpuarena_range_visitor)(void *ptr, int device, size_t size, void 
 #define GPUARENA_INTERNAL_ERROR 13
 
 /**
- * A device heap's service was stopped, or did not answer a kernel in time.
+ * A device heap's service was stopped, or did not answer a kernel in time. Or an exporter did not answer.
  */
 #define GPUARENA_NO_ANSWER 14
 
 /**
  * The call needs the driver, and was made from a stream's host function, where the driver refuses calls.
+ * For an import, the block may also be another user's.
  */
 #define GPUARENA_NOT_PERMITTED 15
 
@@ -871,6 +886,64 @@ gpuarena_status gpuarena_check(struct gpuarena_pool *pool,
  */
 void gpuarena_set_log_callback(gpuarena_log_callback callback,
                                void *user);
+
+/**
+ * Gives the handle by which another process of the same user can import a whole block. The handle is the same for the
+ * block's life, and stale after its free. From now on a movable block stays where it is.
+ *
+ * `ptr` may lie inside the block if `offset` is not NULL, which then gets its distance from the start. The call waits
+ * for nothing: let the work on the block, and on the stream of its allocation, finish before an importer uses it. The
+ * process's first export starts a thread that listens on a Unix socket.
+ */
+gpuarena_status gpuarena_export(struct gpuarena_pool *pool,
+                                const void *ptr,
+                                struct gpuarena_ipc_handle *handle,
+                                size_t *offset);
+
+/**
+ * Maps an exported block for the pool's device and its peers, outside the pool's limit and statistics. `flags` is 0 or
+ * `GPUARENA_IMPORT_WEAK`, and `size` may be NULL. The same handle gives the same `*ptr` until each import is closed.
+ *
+ * The import holds the block: if the exporter frees it or ends, its bytes stay until the import is closed or this
+ * process ends. The status is `GPUARENA_INVALID_ARGUMENT` for a damaged handle, `GPUARENA_INVALID_POINTER` for a stale
+ * one, `GPUARENA_NOT_PERMITTED` for another user's, and `GPUARENA_NO_ANSWER` if the exporter is silent for 30 seconds.
+ */
+gpuarena_status gpuarena_import(struct gpuarena_pool *pool,
+                                const struct gpuarena_ipc_handle *handle,
+                                uint32_t flags,
+                                void **ptr,
+                                size_t *size);
+
+/**
+ * Undoes one `gpuarena_import` that gave `ptr`. NULL does nothing. The last close waits for the GPU, as `cudaFree` does,
+ * and unmaps the block. In a host function, or during a capture that the pool knows of, it leaves both to a later
+ * close or trim. Destroying the pool closes its imports.
+ */
+gpuarena_status gpuarena_close_import(struct gpuarena_pool *pool,
+                                      void *ptr);
+
+/**
+ * Describes the open import that includes `ptr`, or returns `GPUARENA_INVALID_POINTER`. Each output may be NULL. The
+ * `id` is like those of `gpuarena_get_block_id`.
+ */
+gpuarena_status gpuarena_find_import(struct gpuarena_pool *pool,
+                                     const void *ptr,
+                                     void **base,
+                                     size_t *size,
+                                     uint64_t *id);
+
+/**
+ * Gives the id of the live block that includes `ptr`. No other block or import of the process ever has it, so a cache
+ * can tell a new block from an old one at the same address.
+ */
+gpuarena_status gpuarena_get_block_id(struct gpuarena_pool *pool,
+                                      const void *ptr,
+                                      uint64_t *id);
+
+/**
+ * Returns 1 if `handle` begins as those of `gpuarena_export` do, and 0 for NULL or another library's 64 bytes.
+ */
+int gpuarena_is_ipc_handle(const struct gpuarena_ipc_handle *handle);
 
 /**
  * Reads `GPUARENA_OPTIONS` and then `options`, as `gpuarena_pool_create` would, but needs no driver. A percentage

@@ -9,6 +9,7 @@ use parking_lot::{Mutex, MutexGuard};
 use super::Block;
 use crate::base::Address;
 use crate::fence::{Capture, StreamKey};
+use crate::ipc::{Export, IpcHandle};
 
 const SHARD_BITS: u32 = 4;
 
@@ -22,9 +23,17 @@ pub struct Note {
     /// The other streams that use the block. Each has the stream registry's era at the time, which shows whether a
     /// registered handle may since have been given to another stream.
     pub streams: Vec<(StreamKey, u64)>,
+    /// It is chosen when somebody first asks for it.
+    pub id: Option<u64>,
+    pub export: Option<Box<Export>>,
 }
 
 impl Note {
+    /// Makes the block's handle stale. Importers that still hold the block then count among its `captures`.
+    pub fn end_export(&mut self) {
+        self.captures.extend(self.export.take().and_then(|export| export.end()));
+    }
+
     pub fn add_capture(&mut self, capture: &Arc<Capture>) {
         if self.captures.last().is_some_and(|last| last.id() == capture.id()) {
             return;
@@ -80,8 +89,21 @@ impl Notes {
         block.mark_noted();
     }
 
+    /// Removes the note of a block whose life ends, and ends its export.
     pub fn take(&self, block: Block) -> Note {
-        self.shard(block).remove(&block.start()).unwrap_or_default()
+        let mut note = self.shard(block).remove(&block.start()).unwrap_or_default();
+        note.end_export();
+        note
+    }
+
+    /// Ends every export after the context was lost, because each keeps its pages.
+    pub fn end_exports(&self) {
+        self.0.iter().for_each(|shard| shard.lock().values_mut().for_each(Note::end_export));
+    }
+
+    pub fn export_of(&self, block: Block) -> Option<IpcHandle> {
+        let handle = || Some(self.shard(block).get(&block.start())?.export.as_ref()?.handle());
+        block.state().is_noted().then(handle)?
     }
 
     pub fn label(&self, block: Block) -> Option<Arc<str>> {

@@ -2,7 +2,7 @@
 
 use std::sync::atomic::AtomicUsize;
 
-use super::GoneList;
+use super::{GoneList, Sharing};
 use crate::base::{Address, Error, Location, MIB, Result, Status, Stream};
 
 /// The unit of mapping. A backend that cannot map in this unit reports no virtual memory.
@@ -172,6 +172,11 @@ pub trait Driver: Send + Sync {
     /// The range is one slab of this driver's, and nothing uses it afterwards.
     unsafe fn free_slab(&self, start: Address, size: usize, location: Location) -> Result<()>;
 
+    /// Fails if the backend cannot share memory with other processes.
+    fn sharing(&self) -> Result<&dyn Sharing> {
+        Err(cannot_share(self.device()))
+    }
+
     /// A non-blocking stream in this context, for a caller that links no GPU runtime of its own.
     fn create_stream(&self) -> Result<Stream>;
     /// Its queued work keeps running.
@@ -255,6 +260,12 @@ pub fn in_host_function() -> Error {
     let message = "the GPU driver refuses calls from a stream's host function; make this call from a thread of the \
                    program";
     Error::new(Status::NotPermitted, message)
+}
+
+pub(super) fn cannot_share(device: &Device) -> Error {
+    let message =
+        format!("the {} backend cannot share memory between processes; send a copy", device.backend);
+    Error::new(Status::Unsupported, message)
 }
 
 /// How `adopt` refuses a stream of device `theirs`.

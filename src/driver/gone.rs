@@ -15,7 +15,7 @@ impl GoneList {
 }
 
 /// Tracks whether one graph still exists. `end` makes no driver call, so a driver's callback may call it.
-pub(super) struct GraphLife {
+pub struct GraphLife {
     /// The lists to tell, each with the id to add. `None` once the graph is gone.
     listeners: Mutex<Option<Vec<(GoneList, u64)>>>,
 }

@@ -6,6 +6,7 @@ mod gpu;
 mod host;
 pub mod nvtx;
 mod select;
+mod sharing;
 #[cfg(feature = "sim")]
 pub mod sim;
 mod upstream;
@@ -14,6 +15,7 @@ pub use contract::{
     AccessFlags, Capabilities, CaptureWatch, Device, Driver, Event, Identity, PAGE, PageHandle,
     in_host_function,
 };
-pub use gone::GoneList;
+pub use gone::{GoneList, GraphLife};
 pub use select::{current_device, device_count, open};
+pub use sharing::{SharedPage, SharedSlab, Sharing};
 pub use upstream::Upstream;

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
 
-use super::{AccessFlags, Capabilities, CaptureWatch, Device, Driver, Event, Identity, PageHandle};
+use super::{AccessFlags, Capabilities, CaptureWatch, Device, Driver, Event, Identity, PageHandle, Sharing};
 use crate::base::{Address, Bytes, Error, Location, Result, Status, Stream};
 
 type Allocate = Box<dyn Fn(usize) -> Option<Address> + Send + Sync>;
@@ -105,6 +105,7 @@ impl Driver for Upstream {
         reserve(size: usize, alignment: usize) -> Result<Address>;
         create_page(size: usize, location: Location) -> Result<PageHandle>;
         release_page(page: PageHandle) -> Result<()>;
+        sharing() -> Result<&dyn Sharing>;
         free_host_bytes() -> Option<usize>;
         drain(stream: Stream) -> Result<()>;
         pinning() -> &AtomicUsize;

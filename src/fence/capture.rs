@@ -11,6 +11,11 @@ pub struct Capture {
 }
 
 impl Capture {
+    /// No other capture has `id`.
+    pub fn new(id: u64, watch: Box<dyn CaptureWatch>) -> Arc<Self> {
+        Arc::new(Self { id, watch })
+    }
+
     pub fn id(&self) -> u64 {
         self.id
     }
@@ -47,7 +52,7 @@ impl OpenCaptures {
             return Ok(known.clone());
         }
         self.forget_ended();
-        let capture = Arc::new(Capture { id, watch: watch()? });
+        let capture = Capture::new(id, watch()?);
         self.watched.push(capture.clone());
         Ok(capture)
     }

@@ -91,7 +91,7 @@ impl OutOfMemory<'_> {
                  libraries use, or lower the option `headroom` ({headroom})"
             )
         } else if needed + waiting > limit.min(reachable) {
-            "Freed memory is still in use: let queued work finish, or destroy the graphs that hold it".into()
+            "Freed memory is still in use: let queued work finish, or destroy the graphs or imports that hold it".into()
         } else if self.has_virtual_memory {
             format!(
                 "Live blocks keep the rest of their pages: free some small ones, or raise the option `{option}`"

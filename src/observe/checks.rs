@@ -162,7 +162,10 @@ impl Checks {
         blocks.retain(|&block| {
             let mut in_graph = wait == Wait::InCapture;
             if block.state().is_noted() {
-                self.spaces.blocks.notes.edit(block, |note| in_graph |= !note.captures.is_empty());
+                self.spaces.blocks.notes.edit(block, |note| {
+                    note.end_export();
+                    in_graph |= !note.captures.is_empty();
+                });
             }
             let is_idle = settled && !in_graph;
             if let Some(marks) = self.marks.filter(|_| is_idle) {

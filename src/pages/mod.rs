@@ -15,7 +15,7 @@ pub use budget::Budget;
 pub use layout::{BIG_PAGE, populate};
 pub use page::{Page, bytes_of};
 pub use reservation::Reservation;
-pub use slab::Slab;
+pub use slab::{ForeignSlab, Slab};
 pub use table::PageTable;
 
 pub use crate::driver::PAGE;

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::Budget;
 use crate::base::{Location, Result, Status, log};
-use crate::driver::PageHandle;
+use crate::driver::{PageHandle, SharedPage};
 
 /// A counted reference to a page. Each mapping holds one, so a page is never released while it is mapped. The last
 /// reference returns the page to the driver and refunds its budget.
@@ -33,6 +33,16 @@ impl Page {
             size,
         });
         Ok(held.map(|held| Self(Arc::new(held))).collect())
+    }
+
+    /// Takes another process's page of `size` bytes.
+    pub fn import(budget: &Arc<Budget>, shared: SharedPage, size: usize) -> Result<Self> {
+        let handle = budget.charge(size, |driver| driver.sharing()?.import_page(shared, size))?;
+        Ok(Self(Arc::new(Held { budget: budget.clone(), handle, size })))
+    }
+
+    pub fn export(&self) -> Result<SharedPage> {
+        self.0.budget.driver().sharing()?.export_page(self.0.handle)
     }
 
     pub fn size(&self) -> usize {

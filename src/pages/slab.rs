@@ -2,9 +2,10 @@
 
 use std::sync::Arc;
 
-use super::Budget;
 use super::page::give_back;
-use crate::base::{Result, Span};
+use super::{Budget, PageTable};
+use crate::base::{Address, Result, Span};
+use crate::driver::SharedSlab;
 
 /// Dropping a slab returns it.
 pub struct Slab {
@@ -33,5 +34,28 @@ impl Drop for Slab {
         // SAFETY: this is the slab's one owner.
         give_back(|| unsafe { self.budget.counted().free_slab(span.start, span.size(), location) });
         self.budget.refund(span.size());
+    }
+}
+
+/// Another process's slab. Dropping it closes it.
+pub struct ForeignSlab {
+    table: Arc<PageTable>,
+    start: Address,
+}
+
+impl ForeignSlab {
+    pub fn open(table: &Arc<PageTable>, shared: SharedSlab) -> Result<Self> {
+        Ok(Self { table: table.clone(), start: table.driver().sharing()?.open_slab(shared)? })
+    }
+
+    pub fn start(&self) -> Address {
+        self.start
+    }
+}
+
+impl Drop for ForeignSlab {
+    fn drop(&mut self) {
+        // SAFETY: this is the opening's one owner.
+        give_back(|| unsafe { self.table.driver().sharing()?.close_slab(self.start) });
     }
 }

@@ -40,14 +40,14 @@ pub(super) struct Pick {
 
 impl Units {
     /// Returns the `wanted` units that have a `selected` block, in the order of promotion. It leaves out units with a
-    /// shared block, which must stay where they are.
+    /// shared or exported block, which must stay where they are.
     pub(super) fn pick(
         &self,
         wanted: impl Fn(&MigrationUnit) -> bool,
         selected: impl Fn(Block) -> bool,
     ) -> Vec<Pick> {
         let mut units: Vec<&MigrationUnit> =
-            self.iter().filter(|unit| wanted(unit) && unit.shared.is_empty()).collect();
+            self.iter().filter(|unit| wanted(unit) && unit.may_move()).collect();
         units.sort_by_key(|unit| Reverse(eviction_rank(unit)));
         let pick = |unit: &MigrationUnit| {
             let blocks: Vec<Address> =
@@ -61,7 +61,10 @@ impl Units {
     /// Returns the start and size of each unit that a request of `kind` may evict, in the order of eviction.
     pub(super) fn victims(&self, kind: Kind) -> Vec<(Address, usize)> {
         let may_go = |unit: &&MigrationUnit| {
-            unit.location == Some(Location::Device) && unit.class.kind > kind && !unit.is_empty()
+            unit.location == Some(Location::Device)
+                && unit.class.kind > kind
+                && unit.may_move()
+                && !unit.is_empty()
         };
         let mut victims: Vec<&MigrationUnit> = self.iter().filter(may_go).collect();
         victims.sort_by_key(|unit| eviction_rank(unit));

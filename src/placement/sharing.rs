@@ -1,4 +1,5 @@
-//! Opens a block that is on the host to the CPU and to other devices, and counts the references of a shared block.
+//! Opens a block that is on the host to the CPU and to other devices, and counts the references of a shared block. It
+//! also keeps an exported block from moving.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -9,6 +10,7 @@ use parking_lot::Mutex;
 use super::backing::Backing;
 use super::guard::MoveGuard;
 use super::movable::MovableBlocks;
+use super::units::MigrationUnit;
 use crate::base::{Address, Error, Location, Result, Status};
 use crate::blocks::Block;
 use crate::space::not_live;
@@ -70,6 +72,21 @@ impl Sharing {
         inner.units.edit(start, |unit| unit.shared.insert(start));
         *self.shares.lock().entry(start).or_default() += 1;
         Ok(())
+    }
+
+    /// Calls `export` with the place of the live `block`'s bytes. If that succeeds, they stay there.
+    pub fn export<T>(&self, block: Block, export: impl FnOnce(Location) -> Result<T>) -> Result<T> {
+        if !block.state().is_movable() {
+            return export(block.state().location());
+        }
+        let (_no_moves, start) = (self.guard.hold()?, block.start());
+        let mapped = |unit: &MigrationUnit| unit.location.filter(|_| !unit.is_stranded());
+        let Some(location) = self.movable.inner.lock().units.around(start).and_then(mapped) else {
+            let message = format!("the block at {start} has no memory now; restore it before you export it");
+            return Err(Error::new(Status::InvalidArgument, message));
+        };
+        let fix = |unit: &mut MigrationUnit| block.is_live_at(start) && unit.exported.insert(start);
+        export(location).inspect(|_| _ = self.movable.inner.lock().units.edit(start, fix))
     }
 
     /// Drops a reference to a shared block, unless it is the last one. Returns whether it did.

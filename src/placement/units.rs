@@ -55,6 +55,8 @@ pub struct MigrationUnit {
     pub offloaded: BTreeSet<Address>,
     /// The blocks that other devices may use. While there is one, the unit stays on the host and takes no new block.
     pub shared: BTreeSet<Address>,
+    /// The blocks that other processes may use, until each is clean again. While there is one, the unit stays where it is.
+    pub exported: BTreeSet<Address>,
     pub live: BTreeMap<Address, Block>,
     /// The number of blocks that were freed, and that queued work or a graph may still use.
     pub unclean: usize,
@@ -75,6 +77,7 @@ impl MigrationUnit {
             backing: Some(backing),
             offloaded: BTreeSet::new(),
             shared: BTreeSet::new(),
+            exported: BTreeSet::new(),
             live,
             unclean: 0,
             holes,
@@ -96,7 +99,12 @@ impl MigrationUnit {
     /// Takes back the place of a freed block that has become clean.
     pub fn make_hole(&mut self, span: Span) {
         self.unclean -= 1;
+        self.exported.remove(&span.start);
         self.holes.give(span);
+    }
+
+    pub fn may_move(&self) -> bool {
+        self.shared.is_empty() && self.exported.is_empty()
     }
 
     pub fn live_bytes(&self) -> usize {
@@ -116,9 +124,8 @@ impl MigrationUnit {
         let is_on_host = self.location == Some(Location::Host);
         let takes_blocks =
             |backing: &Backing| backing.is_mapped() && (!is_on_host || backing.suits_the_cpu());
-        let is_open = self.backing.as_ref().is_some_and(takes_blocks)
-            && self.offloaded.is_empty()
-            && self.shared.is_empty();
+        let is_open =
+            self.backing.as_ref().is_some_and(takes_blocks) && self.offloaded.is_empty() && self.may_move();
         let largest = self.holes.largest();
         (is_open && largest > 0).then_some((self.class, is_on_host, largest, self.span.start))
     }

@@ -2,6 +2,7 @@
 
 mod allocate;
 mod free;
+mod ipc;
 mod query;
 #[cfg(test)]
 mod tests;
@@ -16,6 +17,8 @@ use parking_lot::Mutex;
 
 use crate::base::{Address, Location, Options, Result, Stream, barrier, ram_bytes};
 use crate::driver::Driver;
+use crate::fence::unless_capturing;
+use crate::ipc::Imports;
 use crate::observe::{Observer, Reports, adjust_for_checks};
 use crate::placement::{Moves, Placement};
 use crate::space::Spaces;
@@ -36,6 +39,7 @@ pub struct Pool {
     pub observer: Observer,
     tags: Arc<Tags>,
     placement: Placement,
+    imports: Imports,
     options: Options,
     callback: Mutex<Option<OomCallback>>,
     /// The counts of failed device requests and of failed pinned requests.
@@ -54,6 +58,7 @@ impl Pool {
         let observer = Observer::new(&spaces, &options, marks)?;
         let tags = Arc::new(Tags::new(spaces.blocks.clone(), options.late_frees));
         let placement = Placement::new(&spaces, tags.clone(), &options, ram);
+        let imports = Imports::new(spaces.pages.shared_driver(), spaces.fences.clone());
         let flags = (u32::from(observer.is_on()) * OBSERVED)
             | (u32::from(!options.peers.is_empty()) * SEVERAL_CONTEXTS);
         let (slow_path_flags, device_limit) = (flags.into(), spaces.device.budget.limit());
@@ -65,6 +70,7 @@ impl Pool {
             observer,
             tags,
             placement,
+            imports,
             options,
             callback,
             failures,
@@ -147,13 +153,13 @@ impl Pool {
         self.spaces.check_open()?;
         self.driver().enable_peer(peer)?;
         self.slow_path_flags.fetch_or(SEVERAL_CONTEXTS, Relaxed);
-        self.spaces.pages.refresh_access()
+        self.refresh_access()
     }
 
     /// See `Driver::admit_peer`. Stream 0 still means the legacy stream of the pool's own context.
     pub fn admit_peer(&self, peer: i32) -> Result<()> {
         self.spaces.check_open()?;
-        self.driver().admit_peer(peer).and_then(|()| self.spaces.pages.refresh_access())
+        self.driver().admit_peer(peer).and_then(|()| self.refresh_access())
     }
 
     /// Takes the fences that let what is free now become clean without a later call, as far as that is safe.
@@ -163,7 +169,7 @@ impl Pool {
 
     /// See `Spaces::quiesce`.
     pub fn quiesce(&self) -> Result<()> {
-        self.spaces.quiesce()
+        self.spaces.quiesce().and_then(|()| self.imports.quiesce())
     }
 
     /// Returns whether the context is lost. If it is, the pool gives back its pages, which would outlive the context.
@@ -172,6 +178,8 @@ impl Pool {
         let lost = self.driver().is_lost();
         if lost && self.slow_path_flags.fetch_or(ABANDONED, Relaxed) & ABANDONED == 0 {
             self.set_owner(0);
+            self.spaces.blocks.notes.end_exports();
+            self.imports.abandon();
             self.spaces.abandon();
             self.placement.movable.abandon();
             self.observer.abandon();
@@ -179,10 +187,15 @@ impl Pool {
         lost
     }
 
+    fn refresh_access(&self) -> Result<()> {
+        self.spaces.pages.refresh_access().and_then(|()| self.imports.refresh_access())
+    }
+
     fn trim_all(&self, locations: &[Location], keep: usize) -> Result<()> {
         self.spaces.check_open()?;
         self.spaces.fences.require_driver()?;
         self.observer.end_quarantine();
+        unless_capturing(self.imports.settle())?;
         locations.iter().try_for_each(|&location| self.spaces.at(location).trim(keep))?;
         self.placement.movable.trim(if locations.contains(&Location::Host) { keep } else { usize::MAX })
     }

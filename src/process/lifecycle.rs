@@ -74,6 +74,7 @@ pub fn open_driver(options: &Options) -> Result<Arc<dyn Driver>> {
 
 extern "C" fn on_exit() {
     if PHASE.fetch_max(Phase::Exiting as u8, Relaxed) == Phase::Running as u8 {
+        crate::ipc::stop_serving();
         let _ = std::panic::catch_unwind(super::registry::sign_off_all);
     }
 }

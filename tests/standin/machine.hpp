@@ -188,6 +188,8 @@ void reserve(Address *start, size_t size, size_t alignment);
 void unreserve(Address start, size_t size);
 void create_page(Handle *page, size_t size, int device);
 void release_page(Handle page);
+void export_page(int *descriptor, Handle page);
+void import_page(Handle *page, uintptr_t descriptor);
 void map(Address start, size_t size, size_t offset, Handle page);
 void unmap(Address start, size_t size);
 void set_access(Address start, size_t size, int device);

@@ -18,6 +18,10 @@ struct Piece {
   size_t offset, size;
   int device;
   int references;
+  // An exported piece keeps its bytes for good, since another process may have it.
+  bool is_exported = false;
+  // An imported page is known only by this mapping of it.
+  void *imported = nullptr;
 };
 
 auto &extents = *new std::map<Address, Extent>;
@@ -48,8 +52,13 @@ void let_go(Handle key) {
   auto found = pieces.find(key);
   if (found == pieces.end() || --found->second.references) return;
   const Piece &piece = found->second;
-  fallocate(file(), FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, piece.offset, whole_pages(piece.size));
-  used[piece.device] -= piece.size;
+  if (piece.imported) {
+    munmap(piece.imported, piece.size);
+  } else {
+    if (!piece.is_exported)
+      fallocate(file(), FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, piece.offset, whole_pages(piece.size));
+    used[piece.device] -= piece.size;
+  }
   pieces.erase(found);
 }
 
@@ -214,6 +223,7 @@ void export_allocation(SharedAllocation *shared, Address address) {
   const Extent *extent = find_extent(address);
   require(extent && pieces.count(extent->start) && extent->device != on_host, invalid_value);
   *shared = {getpid(), file(), pieces[extent->start].offset, extent->size};
+  pieces[extent->start].is_exported = true;
 }
 
 void import_allocation(Address *start, const SharedAllocation *shared) {
@@ -256,6 +266,25 @@ void release_page(Handle page) {
   let_go(page);
 }
 
+// The descriptor is a new opening of the file. Its position tells the page's offset, size and device.
+void export_page(int *descriptor, Handle page) {
+  require(pieces.count(page) && !pieces[page].imported, invalid_value);
+  Piece &piece = pieces[page];
+  *descriptor = open(("/proc/self/fd/" + std::to_string(file())).c_str(), O_RDWR | O_CLOEXEC);
+  require(*descriptor >= 0, out_of_memory);
+  lseek(*descriptor, piece.offset + piece.size / page_size * 16 + (piece.device - on_host), SEEK_SET);
+  piece.is_exported = true;
+}
+
+void import_page(Handle *page, uintptr_t descriptor) {
+  const off_t position = lseek(int(descriptor), 0, SEEK_CUR);
+  require(position > 0, invalid_value);
+  Piece piece{position / page_size * page_size, position % page_size / 16 * page_size, int(position % 16) + on_host, 1};
+  piece.imported = mmap(nullptr, piece.size, PROT_NONE, MAP_SHARED, int(descriptor), piece.offset);
+  require(piece.imported != MAP_FAILED, out_of_memory);
+  pieces[ *page = 2 * ++last_id + 1] = piece;
+}
+
 void map(Address start, size_t size, size_t offset, Handle page) {
   take_step(mapping);
   require(pieces.count(page) && start % page_size == 0 && !overlaps(start, size), invalid_value);
@@ -263,7 +292,10 @@ void map(Address start, size_t size, size_t offset, Handle page) {
   auto after = reservations.upper_bound(start);
   require(after != reservations.begin() && start + size <= std::prev(after)->first + std::prev(after)->second,
           invalid_value);
-  place(start, size, PROT_NONE, file(), pieces[page].offset);
+  if (void *imported = pieces[page].imported)
+    require(mremap(imported, 0, size, MREMAP_MAYMOVE | MREMAP_FIXED, start) != MAP_FAILED, out_of_memory);
+  else
+    place(start, size, PROT_NONE, file(), pieces[page].offset);
   pieces[page].references++;
   extents[start] = {start, size, pieces[page].device, 0, page, ++last_id, 0, 0};
 }

@@ -80,7 +80,11 @@ impl Headers {
     fn cuda() -> Self {
         // With this macro the header declares each exported function under its own name.
         let preamble = "#define __CUDA_API_VERSION_INTERNAL\n#include <cuda.h>\n#include <cudaTypedefs.h>";
-        let own = Cuda::signatures().into_iter().chain(crate::cuda::function_signatures()).collect();
+        let own = Cuda::signatures()
+            .into_iter()
+            .chain(crate::Sharing::signatures())
+            .chain(crate::cuda::function_signatures())
+            .collect();
         Self::new(&["cu", "CU"], preamble, &[], own)
             .with_hooks()
             .with_layouts("CU", "requestedHandleTypes")

@@ -62,17 +62,29 @@ impl Mapper {
             return None;
         }
         if mapping == Mapping::DeviceAndHostPages {
-            mapper.host_pages =
-                Some(at(sys::ON_NUMA_NODE, runtime.api.attribute(sys::NEAREST_NUMA_NODE, device).max(0)));
-            let works =
-                |host: &_| mapper.supports_page_size(host) && mapper.probe(device, Location::Host).is_ok();
-            mapper.host_pages = mapper.host_pages.filter(works);
+            let plain = at(sys::ON_NUMA_NODE, runtime.api.attribute(sys::NEAREST_NUMA_NODE, device).max(0));
+            mapper.host_pages = [PageProperties { handle_types, ..plain }, plain].into_iter().find(|&host| {
+                mapper.host_pages = Some(host);
+                mapper.supports_page_size(&host) && mapper.probe(device, Location::Host).is_ok()
+            });
         }
         Some(mapper)
     }
 
     pub fn has_host_pages(&self) -> bool {
         self.host_pages.is_some()
+    }
+
+    pub fn are_shareable(&self, location: Location) -> bool {
+        self.properties(location).is_some_and(|properties| properties.handle_types != 0)
+    }
+
+    /// Returns how the next page at `location` will be asked for.
+    fn properties(&self, location: Location) -> Option<PageProperties> {
+        match location {
+            Location::Device => Some(self.device_pages[self.accepted.load(Relaxed)]),
+            Location::Host => self.host_pages,
+        }
     }
 
     fn supports_page_size(&self, properties: &PageProperties) -> bool {
@@ -83,12 +95,13 @@ impl Mapper {
     /// Tries mapping one page, because a container may refuse any step even if the driver is new enough. That takes up
     /// to a millisecond, so a success is remembered for the process.
     fn probe(&self, device: i32, location: Location) -> Outcome {
-        static PROVEN: Mutex<Vec<(&str, i32, Location)>> = Mutex::new(Vec::new());
-        let subject = (self.runtime.vendor.backend(), device, location);
+        static PROVEN: Mutex<Vec<(&str, i32, Location, bool)>> = Mutex::new(Vec::new());
+        let is_host = location == Location::Host;
+        let subject =
+            (self.runtime.vendor.backend(), device, location, is_host && self.are_shareable(location));
         if PROVEN.lock().contains(&subject) {
             return Ok(());
         }
-        let is_host = location == Location::Host;
         let devices = if is_host { 0..self.runtime.device_count } else { device..device + 1 };
         // SAFETY: every call is on the new reservation, which nobody else knows of.
         let outcome = self.reserve(PAGE, PAGE).and_then(|start| unsafe {

@@ -11,6 +11,7 @@ mod lookup;
 mod mapping;
 mod reach;
 mod runtime;
+mod sharing;
 mod waiter;
 
 use std::ffi::CStr;
@@ -25,8 +26,10 @@ pub(super) use self::library::load_once;
 use self::mapping::Mapper;
 use self::reach::Reach;
 pub(super) use self::runtime::Runtime;
-use super::contract::foreign_stream;
-use super::{AccessFlags, Capabilities, CaptureWatch, Device, Driver, Event, Identity, PAGE, PageHandle};
+use super::contract::{cannot_share, foreign_stream};
+use super::{
+    AccessFlags, Capabilities, CaptureWatch, Device, Driver, Event, Identity, PAGE, PageHandle, Sharing,
+};
 use crate::base::{Address, Bytes, Error, Location, PageMode, Result, Stream};
 
 const _: () = assert!(Stream::PER_THREAD.0 == sys::Stream::PER_THREAD.0);
@@ -240,6 +243,10 @@ impl Driver for Gpu {
             if location == Location::Host { self.runtime.api.free_pinned } else { self.runtime.api.free };
         // SAFETY: the caller's promise.
         self.runtime.check("free a slab", self.reach.own.run_relaxed(|| unsafe { free(start.0) }.outcome()))
+    }
+
+    fn sharing(&self) -> Result<&dyn Sharing> {
+        if self.runtime.sharing.is_some() { Ok(self) } else { Err(cannot_share(&self.device)) }
     }
 
     fn create_stream(&self) -> Result<Stream> {

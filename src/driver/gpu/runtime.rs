@@ -83,6 +83,7 @@ pub(in crate::driver) struct Runtime {
     pub(super) api: Common,
     pub(super) user_objects: Option<UserObjects>,
     pub(super) virtual_memory: Option<VirtualMemory>,
+    pub(super) sharing: Option<sys::Sharing>,
     /// The graphs of the last captures that were watched, by the capture's id.
     pub(super) recent_graphs: Mutex<VecDeque<(u64, Arc<GraphLife>)>>,
     pub(super) version: i32,
@@ -96,6 +97,7 @@ impl Runtime {
             api: library.load(Common::load)?,
             user_objects: None,
             virtual_memory: library.load(VirtualMemory::load).ok(),
+            sharing: library.load(sys::Sharing::load).ok(),
             recent_graphs: Mutex::default(),
             version: 0,
             device_count: 0,

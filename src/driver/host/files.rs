@@ -7,6 +7,7 @@
 use std::collections::BTreeMap;
 use std::fs::File;
 use std::os::fd::{AsRawFd, FromRawFd};
+use std::os::unix::fs::MetadataExt;
 use std::process;
 use std::sync::{Arc, Weak};
 
@@ -15,21 +16,25 @@ use parking_lot::Mutex;
 use super::errors::{check, last_error, os_error};
 use super::pointer;
 use crate::base::{Address, Bytes, Error, Result, Status, log};
-use crate::driver::PAGE;
+use crate::driver::{PAGE, SharedPage};
 
 /// This leaves the program most of the usual 1,024 descriptors, however low the cap on a file's size is.
 const MOST_FILES: usize = 256;
 
 /// Oldest first. A file closes when no device and no page holds it.
 static FILES: Mutex<Vec<Weak<MemoryFile>>> = Mutex::new(Vec::new());
+/// The files of imported pages by their inode numbers, so that each takes one descriptor however many pages it has.
+static IMPORTED: Mutex<BTreeMap<u64, Weak<MemoryFile>>> = Mutex::new(BTreeMap::new());
 
 pub struct MemoryFile {
     file: File,
-    /// A forked child has the same file open, so only the process that made it may change it.
+    /// A forked child has the same file open, so only the process that made it may change it. For an imported
+    /// file this is zero.
     process: u32,
     offsets: Mutex<Offsets>,
 }
 
+#[derive(Default)]
 struct Offsets {
     length: u64,
     /// The end of each free run, by its start. The last run reaches past the end of the file.
@@ -128,6 +133,24 @@ impl Extent {
         let longest = (cap as usize / PAGE).max(1) * PAGE;
         let sizes = (0..size).step_by(longest).map(|start| longest.min(size - start));
         sizes.map(|size| MemoryFile::find(|file| file.take(size, cap))).collect()
+    }
+
+    pub fn export(&self) -> Result<SharedPage> {
+        let file =
+            self.file.file.try_clone().map_err(|error| os_error("export a page", self.size, &error))?;
+        Ok(SharedPage { file: file.into(), offset: self.offset })
+    }
+
+    pub fn import(SharedPage { file, offset }: SharedPage, size: usize) -> Result<Self> {
+        let (file, mut imported) = (File::from(file), IMPORTED.lock());
+        let inode = file.metadata().map_err(|error| os_error("import a page", size, &error))?.ino();
+        let file = imported.get(&inode).and_then(Weak::upgrade).unwrap_or_else(|| {
+            let file = Arc::new(MemoryFile { file, process: 0, offsets: Mutex::default() });
+            imported.retain(|_, file| file.strong_count() > 0);
+            imported.insert(inode, Arc::downgrade(&file));
+            file
+        });
+        Ok(Self { file, offset, size })
     }
 
     pub fn size(&self) -> usize {

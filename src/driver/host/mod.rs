@@ -4,6 +4,7 @@
 
 mod errors;
 mod files;
+mod sharing;
 
 use std::cell::Cell;
 use std::collections::HashMap;
@@ -13,7 +14,9 @@ use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
 use libc::{MAP_ANONYMOUS, MAP_FIXED, MAP_NORESERVE, MAP_PRIVATE, c_int, c_void};
 use parking_lot::Mutex;
 
-use super::{AccessFlags, Capabilities, CaptureWatch, Device, Driver, Event, Identity, PAGE, PageHandle};
+use super::{
+    AccessFlags, Capabilities, CaptureWatch, Device, Driver, Event, Identity, PAGE, PageHandle, Sharing,
+};
 use crate::base::{Address, Error, Location, Options, Result, Status, Stream, ram_bytes};
 use errors::{check, last_error};
 use files::{Extent, MemoryFile};
@@ -146,6 +149,10 @@ impl Driver for Host {
         unsafe { remove(start, size) }?;
         self.count_returned(size, location);
         Ok(())
+    }
+
+    fn sharing(&self) -> Result<&dyn Sharing> {
+        Ok(self)
     }
 
     fn create_stream(&self) -> Result<Stream> {
