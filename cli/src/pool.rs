@@ -8,8 +8,7 @@ use gpuarena::internal::ffi::*;
 
 /// Put before the flags. A `GPUARENA_OPTIONS` left over from recording would have the command overwrite the
 /// very trace that it reads, or fill gigabytes with poison.
-pub const UNOBSERVED: &str =
-    "trace=default,leak_report=default,guard_bytes=default,poison=default,guard_pages=default";
+pub const UNOBSERVED: &str = "trace=default,call_stacks=default,leak_report=default,guard_bytes=default,poison=default,guard_pages=default";
 
 pub struct Pool(*mut gpuarena_pool);
 

@@ -1,15 +1,16 @@
-//! Reports of who holds the memory, the checks, and the log.
+//! Reports of who holds the memory, call stacks, the checks, and the log.
 
 use std::ffi::{CString, c_char, c_void};
 use std::ptr::{null, null_mut};
 
 use gpuarena_abi::*;
 
-use super::boundary::{self, UserData, invalid, open_pool, output, querying, with_pool};
+use super::boundary::{self, UserData, invalid, open_pool, output, querying, text, with_pool};
 use super::query::location_of;
 use crate::base::fallible::{out_of_host_memory, try_to_string};
 use crate::base::log;
 use crate::inspect::{Grouping, Owner};
+use crate::stacks;
 
 /// Calls `visitor` for each holder, largest first. `flags` is 0 for device memory or `GPUARENA_HOST`, and `by`
 /// is one of `GPUARENA_BY_*`. Other calls on the pool wait while its live blocks are counted.
@@ -26,7 +27,12 @@ pub unsafe extern "C" fn gpuarena_visit_holders(
             GPUARENA_BY_TAG => Grouping::Tag,
             GPUARENA_BY_LABEL => Grouping::Label,
             GPUARENA_BY_STREAM => Grouping::Stream,
-            _ => return Err(invalid(format!("by is {by}; pass GPUARENA_BY_TAG, _LABEL or _STREAM"))),
+            GPUARENA_BY_CALL_STACK => Grouping::CallStack,
+            _ => {
+                return Err(invalid(format!(
+                    "by is {by}; pass GPUARENA_BY_TAG, _LABEL, _STREAM or _CALL_STACK"
+                )));
+            }
         };
         let visitor = visitor.ok_or_else(|| boundary::null("visitor"))?;
         // SAFETY: the caller's handle.
@@ -69,6 +75,37 @@ pub unsafe extern "C" fn gpuarena_get_snapshot(
             if json.is_null() { Err(out_of_host_memory()) } else { Ok(()) }
         })
     }
+}
+
+/// Returns the frame that reads `function (file:line)`, for a `gpuarena_call_stack_source`. The texts are copied,
+/// and equal arguments give the same frame. It is NULL if a text is NULL.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn gpuarena_intern_frame(
+    function: *const c_char,
+    file: *const c_char,
+    line: u32,
+) -> *const gpuarena_frame {
+    // SAFETY: the caller's texts.
+    let texts = unsafe { text(function).zip(text(file)) };
+    texts.map_or(null(), |(function, file)| {
+        std::ptr::from_ref(stacks::intern_frame(&function, &file, line)).cast()
+    })
+}
+
+/// Lets a language runtime supply the call stacks of the process's allocations. Only pools with the option
+/// `call_stacks` call `source`, on the thread that allocates. NULL removes it.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn gpuarena_set_call_stack_source(
+    source: gpuarena_call_stack_source,
+    user: *mut c_void,
+) {
+    let user = UserData::new(user);
+    stacks::set_source(source.map(|call| {
+        // SAFETY: the caller's function, with the caller's pointer. It writes only NULL and interned frames.
+        Box::new(move |frames: &mut [Option<&stacks::Frame>]| unsafe {
+            call(frames.as_mut_ptr().cast(), frames.len(), user.get())
+        }) as stacks::Source
+    }));
 }
 
 /// Waits for the GPU, verifies the guard bytes of live blocks and the poison of freed ones, and logs what it

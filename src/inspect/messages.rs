@@ -2,16 +2,18 @@
 
 use std::fmt;
 
-use super::holders::amount;
+use super::holders::{amount, frames_in_brief};
 use super::{LiveBlock, Owner, describe_holders, stream_text};
 use crate::base::{Bytes, Location, Request};
 use crate::space::Usage;
+use crate::stacks::CallStack;
 
 const HOLDERS_IN_A_FAILURE: usize = 3;
 const HOLDERS_IN_A_LEAK_REPORT: usize = 10;
 
 pub struct OutOfMemory<'a> {
     pub request: &'a Request<'a>,
+    pub call_stack: Option<&'static CallStack>,
     /// The last reason why the pool could not serve the request. It may be empty.
     pub obstacle: &'a str,
     pub usage: Usage,
@@ -55,7 +57,11 @@ impl fmt::Display for OutOfMemory<'_> {
             let [live, limit] = [host.live_bytes, host.limit_bytes].map(Bytes);
             write!(f, "; on the host {live} is live, and `host_limit` is {limit}")?;
         }
-        write!(f, ". {}.{}", self.advice(), describe_holders(self.live, self.is_sample, HOLDERS_IN_A_FAILURE))
+        write!(f, ". {}.", self.advice())?;
+        if let Some(stack) = self.call_stack {
+            write!(f, "\n  requested at:{}", frames_in_brief(&stack.text, "\n    "))?;
+        }
+        f.write_str(&describe_holders(self.live, self.is_sample, HOLDERS_IN_A_FAILURE))
     }
 }
 
@@ -132,6 +138,7 @@ mod tests {
         let (request, free_and_total) = (&Request::new(size * GIB, Stream(0)), Some((free * GIB, 80 * GIB)));
         OutOfMemory {
             request,
+            call_stack: None,
             obstacle: "",
             host_too: None,
             usage,

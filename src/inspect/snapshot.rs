@@ -2,10 +2,11 @@
 
 use std::fmt::{self, Display, Formatter, Write};
 
-use super::{Grouping, Holder, LiveBlock, tag_text};
+use super::{Grouping, Holder, LiveBlock, Owner, tag_text};
 use crate::base::{Options, Result, Span, Stream, VERSION};
 use crate::driver::Device;
 use crate::space::{Place, Usage};
+use crate::stacks::{CallStack, Capture};
 
 /// Fields may be added within a version. It rises only when one is removed or changes its meaning.
 const FORMAT_VERSION: u32 = 1;
@@ -73,19 +74,28 @@ impl Display for SpaceSnapshot {
             write!(f, "\n  \"{key}\": {value},")?;
         }
         for (grouping, holders) in Grouping::ALL.iter().zip(&self.holders) {
-            list(f, &format!("by_{}", grouping.name()), holders, |f, holder| {
+            list(f, &format!("by_{}", grouping.name().replace(' ', "_")), holders, |f, holder| {
                 let Holder { owner, bytes, blocks } = holder;
+                if let Owner::CallStack(stack) = owner {
+                    write!(f, r#""id": {}, "#, id_of(*stack))?;
+                }
                 write!(f, r#""name": {}, "bytes": {bytes}, "blocks": {blocks}"#, Text(owner.name()))
             })?;
             f.write_str(",")?;
         }
-        list(f, "live_blocks", &self.live, |f, LiveBlock { start, size, stream, tag, label }| {
-            let (stream, tag, label) = (handle(*stream), Text(tag.map(tag_text)), Text(label.as_ref()));
-            write!(
-                f,
-                r#""address": "{start}", "size": {size}, "stream": {stream}, "tag": {tag}, "label": {label}"#
-            )
-        })?;
+        list(
+            f,
+            "live_blocks",
+            &self.live,
+            |f, LiveBlock { start, size, stream, tag, label, call_stack }| {
+                let (stream, tag, label) = (handle(*stream), Text(tag.map(tag_text)), Text(label.as_ref()));
+                write!(
+                    f,
+                    r#""address": "{start}", "size": {size}, "stream": {stream}, "tag": {tag}, "label": {label}"#
+                )?;
+                write!(f, r#", "call_stack": {}"#, id_of(call_stack.and_then(Capture::named)))
+            },
+        )?;
         f.write_str(",")?;
         list(f, "free_blocks", &self.free, |f, (span, place)| {
             let (state, stream) = match *place {
@@ -114,6 +124,10 @@ fn list<T>(
         f.write_str("}")?;
     }
     f.write_str("]")
+}
+
+fn id_of(stack: Option<&CallStack>) -> String {
+    stack.map_or("null".into(), |stack| stack.id.to_string())
 }
 
 fn handle(stream: Stream) -> Text<String> {

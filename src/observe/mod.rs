@@ -1,18 +1,17 @@
-//! The observer adds what the inspection options ask for to a call: a trace row, and the checks. While all of those
-//! options are off, the warm path never comes here.
+//! The observer adds what the inspection options ask for to a call: a trace row, a call stack, and the checks. While all
+//! of those options are off, the warm path never comes here.
 
 mod checks;
 mod isolated;
+mod ledger;
 mod reports;
 
 pub use checks::adjust_for_checks;
 pub use reports::Reports;
 
 use std::path::Path;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-
-use parking_lot::RwLock;
+use std::sync::{Arc, PoisonError, RwLock};
 
 use crate::base::{
     Address, BLOCK_ALIGNMENT, Error, Options, PageMode, Request, Result, Size, Status, Stream,
@@ -22,8 +21,10 @@ use crate::driver::Device;
 use crate::driver::nvtx::Marks;
 use crate::inspect::{Action, TraceWriter, TracedCall, expand_path};
 use crate::space::Spaces;
+use crate::stacks::{self, Capture};
 use crate::tags::Tag;
 use checks::{Checks, Wait};
+use ledger::Ledger;
 
 pub struct Observer {
     spaces: Spaces,
@@ -31,6 +32,8 @@ pub struct Observer {
     /// Spares the calls of an untraced pool the lock.
     is_tracing: AtomicBool,
     checks: Option<Box<Checks>>,
+    has_call_stacks: bool,
+    ledger: Box<Ledger>,
 }
 
 impl Observer {
@@ -40,17 +43,20 @@ impl Observer {
         let path = options.trace.as_ref().map(|path| expand_path(path, device.ordinal));
         let trace = path.map(|path| TraceWriter::open(&path)).transpose()?;
         trace.iter().for_each(|trace| trace.announce(&portable_policy(options, device)));
-        Ok(Self { spaces: spaces.clone(), is_tracing: trace.is_some().into(), trace: trace.into(), checks })
+        let (is_tracing, has_call_stacks) = (trace.is_some().into(), options.call_stacks);
+        let ledger = Box::new(Ledger::new());
+        Ok(Self { spaces: spaces.clone(), is_tracing, trace: trace.into(), checks, has_call_stacks, ledger })
     }
 
     /// Returns whether the observer has to see every allocation and free.
     pub fn is_on(&self) -> bool {
-        self.is_tracing.load(Relaxed) || self.checks.is_some()
+        self.is_noting() || self.checks.is_some()
     }
 
     /// Begins a trace of a pool that has none.
     pub fn start_trace(&self, pattern: &Path, options: &Options) -> Result<()> {
-        let (mut slot, device) = (self.trace.write(), self.spaces.driver().device());
+        let (mut slot, device) =
+            (self.trace.write().unwrap_or_else(PoisonError::into_inner), self.spaces.driver().device());
         if slot.is_some() {
             return Err(Error::new(
                 Status::InvalidArgument,
@@ -66,13 +72,14 @@ impl Observer {
     /// Ends the trace, if there is one, and returns once its rows are in the file.
     pub fn stop_trace(&self) {
         self.is_tracing.store(false, Relaxed);
-        let trace = self.trace.write().take();
+        let trace = self.trace.write().unwrap_or_else(PoisonError::into_inner).take();
+        self.ledger.forget_uses();
         trace.iter().for_each(|trace| trace.flush());
     }
 
     #[inline]
     fn trace(&self) -> Option<Arc<TraceWriter>> {
-        if self.is_tracing.load(Relaxed) { self.trace.read().clone() } else { None }
+        if self.is_tracing.load(Relaxed) { self.trace.read().ok()?.clone() } else { None }
     }
 
     /// Verifies guard bytes and poison now, and returns the count of faults found so far.
@@ -104,15 +111,19 @@ impl Observer {
         }
     }
 
-    /// `start` is NULL for a request that ran out of memory.
+    /// Sees a block that was just allocated. It may run the user's source of call stacks, so no lock may be held.
     #[inline]
     pub fn trace_request(&self, request: &Request, start: Address, tag: Option<Tag>) {
-        if let Some(trace) = self.trace() {
-            let action = if start == Address::NULL { Action::Failure } else { Action::Allocate };
-            let (Request { size, stream, location, .. }, tag) = (*request, tag.map(|tag| tag.0));
-            let alignment = if request.alignment > BLOCK_ALIGNMENT { request.alignment } else { 0 };
-            let call = TracedCall { action, address: start, size, stream, location, alignment, tag };
-            trace.record(call, request.label.unwrap_or_default());
+        if self.is_noting() {
+            self.note_request(request, start, tag);
+        }
+    }
+
+    /// Sees that the live block at `start` was declared in use on `stream`.
+    #[inline]
+    pub fn trace_use(&self, start: Address, stream: Stream) {
+        if self.is_tracing.load(Relaxed) {
+            self.ledger.add_use(start, stream);
         }
     }
 
@@ -131,7 +142,7 @@ impl Observer {
 
     /// Sees the blocks of a scope before they are freed, and returns those that are left for the caller to free.
     pub fn free_scope(&self, blocks: Vec<Block>) -> Vec<Block> {
-        if self.is_tracing.load(Relaxed) {
+        if self.is_noting() {
             blocks.iter().for_each(|&block| self.trace_free(block, Stream::NONE));
         }
         match &self.checks {
@@ -151,14 +162,51 @@ impl Observer {
     }
 
     #[inline]
-    fn trace_free(&self, block: Block, stream: Stream) {
-        if let Some(trace) = self.trace() {
-            let (address, size, location) =
-                (block.start(), block.requested(), block.state().requested_location());
-            let call =
-                TracedCall { action: Action::Free, address, size, stream, location, alignment: 0, tag: None };
-            trace.record(call, "");
+    fn is_noting(&self) -> bool {
+        self.has_call_stacks || self.is_tracing.load(Relaxed)
+    }
+
+    /// Returns the request's call stack. `start` is NULL for a request that ran out of memory.
+    #[inline(never)]
+    fn note_request(&self, request: &Request, start: Address, tag: Option<Tag>) -> Option<&'static Capture> {
+        let call_stack = self.has_call_stacks.then(stacks::capture).flatten();
+        if self.has_call_stacks && start != Address::NULL {
+            self.ledger.open(start, call_stack);
         }
+        if let Some(trace) = self.trace() {
+            let action = if start == Address::NULL { Action::Failure } else { Action::Allocate };
+            let (Request { size, stream, location, .. }, tag) = (*request, tag.map(|tag| tag.0));
+            let alignment = if request.alignment > BLOCK_ALIGNMENT { request.alignment } else { 0 };
+            let call =
+                TracedCall { action, address: start, size, stream, location, alignment, tag, call_stack };
+            trace.record(call, request.label.unwrap_or_default());
+        }
+        call_stack
+    }
+
+    #[inline]
+    fn trace_free(&self, block: Block, stream: Stream) {
+        if self.is_noting() {
+            self.note_free(block, stream);
+        }
+    }
+
+    #[inline(never)]
+    fn note_free(&self, block: Block, stream: Stream) {
+        let (address, size, location) =
+            (block.start(), block.requested(), block.state().requested_location());
+        let used_on = self.ledger.close(address).used_on;
+        if let Some(trace) = self.trace() {
+            let (action, alignment, tag, call_stack) = (Action::Free, 0, None, None);
+            let call = TracedCall { action, address, size, stream, location, alignment, tag, call_stack };
+            let others =
+                used_on.iter().filter(|&&other| other != stream).map(|other| format!("{:#x}", other.0));
+            trace.record(call, &others.collect::<Vec<_>>().join("+"));
+        }
+    }
+
+    fn call_stack_of(&self, block: Block) -> Option<&'static Capture> {
+        self.has_call_stacks.then(|| self.ledger.call_stack(block.start()))?
     }
 }
 

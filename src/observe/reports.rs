@@ -12,6 +12,7 @@ use crate::blocks::Block;
 use crate::inspect::{LiveBlock, OutOfMemory, Snapshot, SpaceSnapshot, expand_path, leak_report};
 use crate::placement::Placement;
 use crate::space::Spaces;
+use crate::stacks::Capture;
 use crate::tags::Tags;
 
 /// A refusal looks at every block of a pool that has at most this many records, and otherwise at a sample.
@@ -87,7 +88,7 @@ impl<'a> Reports<'a> {
     /// Returns the error for a request that has failed for good.
     #[cold]
     pub fn out_of_memory(&self, request: &Request, obstacle: &str) -> Error {
-        self.observer.trace_request(request, Address::NULL, None);
+        let call_stack = self.observer.note_request(request, Address::NULL, None);
         let (space, total) = (self.spaces.at(request.location), self.spaces.driver().device().total_bytes);
         let free =
             (request.location == Location::Device).then(|| self.spaces.driver().free_bytes().ok()).flatten();
@@ -100,6 +101,7 @@ impl<'a> Reports<'a> {
         };
         let mut message = OutOfMemory {
             request,
+            call_stack: call_stack.filter(|_| !request.no_wait).and_then(Capture::named),
             obstacle,
             usage: self.placement.movable.usage(request.location),
             host_too: self.placement.may_spill(request).then(|| self.placement.movable.usage(Location::Host)),
@@ -143,6 +145,13 @@ impl<'a> Reports<'a> {
 
     fn describe(&self, block: Block, stream: Stream, size: usize) -> LiveBlock {
         let (tag, label) = (self.tags.tag_of(block).map(|tag| tag.0), self.spaces.blocks.notes.label(block));
-        LiveBlock { start: block.start(), size, stream, tag, label }
+        LiveBlock {
+            start: block.start(),
+            size,
+            stream,
+            tag,
+            label,
+            call_stack: self.observer.call_stack_of(block),
+        }
     }
 }

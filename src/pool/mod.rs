@@ -122,7 +122,9 @@ impl Pool {
             return Ok(());
         }
         let (block, stream) = (self.live_at(start)?, self.resolve(stream));
-        self.spaces.at(block.state().location()).record_stream(block, start, stream)
+        self.spaces.at(block.state().location()).record_stream(block, start, stream)?;
+        self.observer.trace_use(start, stream);
+        Ok(())
     }
 
     pub fn register_stream(&self, stream: Stream) -> Result<()> {

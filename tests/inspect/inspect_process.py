@@ -79,6 +79,33 @@ call("release_all"); print(os.getpid())"""
             rmms = ",".join(row[column] for column in ["Thread", "Time", "Pointer", "Stream"])
             self.assertRegex(rmms, r"^\d+,\d\d:\d\d:\d\d\.\d{6},0x[0-9a-f]+,0x[0-9a-f]+$")
 
+    def test_a_free_lists_the_other_streams_that_used_its_block(self):
+        body = """
+block = allocate(100)
+for stream in [0x40, 0x50, 0x40, 0]: call("record_stream", block, c_void_p(stream))
+free(block); free(allocate(100))"""
+        self.run_program("trace=t.csv", body)
+        self.assertEqual([row["UsedOn"] for row in self.rows()], ["", "0x40+0x50", "", ""])
+        self.assertEqual(self.replay()["calls"], 4)
+
+    def test_a_call_stack_is_spelt_out_once_in_a_trace_and_in_a_dump_and_stays_text(self):
+        body = """
+library.gpuarena_intern_frame.restype = c_void_p
+frames = [library.gpuarena_intern_frame(name, b"a.py", 7) for name in [b'=cmd|"x",', b"main"]]
+@ctypes.CFUNCTYPE(c_size_t, ctypes.POINTER(c_void_p), c_size_t, c_void_p)
+def source(to, capacity, user):
+    to[0], to[1] = frames
+    return 2
+library.gpuarena_set_call_stack_source(source, None)
+free(allocate(100)); allocate(200); allocate(1 << 30)"""
+        self.run_program("call_stacks,limit=8MiB,trace=t.csv,dump=oom.json", body)
+        frames = '=cmd|"x", (a.py:7)\nmain (a.py:7)'
+        expected = [("1", "'" + frames.replace("\n", "\\x0a")), ("", ""), ("1", ""), ("1", "")]
+        self.assertEqual([(row["CallStack"], row["Frames"]) for row in self.rows()], expected)
+        memory = json.loads((self.folder / "oom.json").read_text())["device_memory"]
+        self.assertEqual(memory["by_call_stack"], [{"id": 1, "name": frames, "bytes": 200, "blocks": 1}])
+        self.assertEqual(memory["live_blocks"][0]["call_stack"], 1)
+
     def test_the_trace_of_a_killed_program_opens(self):
         body = """
 for _ in range(1000): free(allocate(100))

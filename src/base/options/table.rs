@@ -105,6 +105,8 @@ options! {
         "Write every call to this file, in RMM's CSV format. `%p` is the process id, and `%d` the device.";
     dump: Option<PathBuf> = None, "none",
         "When memory runs out, write the pool's whole state to this file as JSON. `%p` and `%d` work here too.";
+    call_stacks: bool = false, "false",
+        "Note the call stack of every allocation, for the out-of-memory message, the leak report, snapshots and traces.";
     leak_report: bool = false, "false",
         "Log the blocks that are still live when the pool is destroyed, or the process exits.";
     guard_bytes: bool = false, "false",

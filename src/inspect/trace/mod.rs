@@ -1,7 +1,10 @@
 //! Writes a trace in RMM's CSV format.
 //!
 //! A traced call only queues a few words. A writer thread formats and writes them. That keeps the call fast, and gets
-//! the last rows to the file even if the program then hangs or is killed.
+//! the last rows to the file even if the program then hangs or is killed. The writer also names the call stacks.
+//!
+//! The locks are the standard ones. A thread that first waits for one of parking_lot's takes the loader's lock, which a
+//! constructor may hold while it waits for the writer.
 
 mod file;
 mod rows;
@@ -9,15 +12,14 @@ mod rows;
 mod tests;
 
 use std::cell::Cell;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, Weak};
+use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError, Weak};
 use std::thread::JoinHandle;
 use std::time::Duration;
 
-use parking_lot::{Condvar, Mutex, MutexGuard};
-
 use crate::base::{Address, Error, Location, MIB, Options, Result, Status, Stream, log, spawn_background};
+use crate::stacks::Capture;
 use file::TraceFile;
 use rows::Batch;
 
@@ -35,7 +37,7 @@ pub enum Action {
     Failure,
 }
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy)]
 pub struct TracedCall {
     pub action: Action,
     pub address: Address,
@@ -45,6 +47,7 @@ pub struct TracedCall {
     /// 0 for the default.
     pub alignment: usize,
     pub tag: Option<u64>,
+    pub call_stack: Option<&'static Capture>,
 }
 
 #[derive(Default)]
@@ -83,7 +86,7 @@ impl TraceWriter {
         let refuse = |error| {
             Error::new(Status::InvalidOption, format!("trace: cannot write {}: {error}", path.display()))
         };
-        let mut traces = TRACES.lock();
+        let mut traces = TRACES.lock().unwrap_or_else(PoisonError::into_inner);
         let earlier = traces.get(path);
         if let Some(writer) = earlier.and_then(|begun| begun.writer.upgrade()) {
             return Ok(writer);
@@ -108,19 +111,20 @@ impl TraceWriter {
 
     /// Puts a pool's options into the Options column of the next row.
     pub fn announce(&self, options: &Options) {
-        self.shared.queue.lock().batch.options = options.to_string();
+        self.shared.lock().batch.options = options.to_string();
     }
 
-    /// Queues a row. To keep rows in order, call it before a block is freed, and after one is allocated.
+    /// Queues a row. To keep rows in order, call it before a block is freed, and after one is allocated. `text` is
+    /// the label of an allocation, or the UsedOn cell of a free.
     #[inline]
-    pub fn record(&self, call: TracedCall, label: &str) {
+    pub fn record(&self, call: TracedCall, text: &str) {
         let (time, thread) = (microseconds_now(), thread_id());
-        let mut queue = self.shared.queue.lock();
+        let mut queue = self.shared.lock();
         while queue.batch.len() >= MOST_ROWS || queue.batch.label_bytes() >= MOST_LABEL_BYTES {
-            self.shared.hurry(&mut queue);
+            queue = self.shared.hurry(queue);
         }
         if !queue.is_closed {
-            queue.batch.push(call, label, time, thread);
+            queue.batch.push(call, text, time, thread);
             queue.queued += 1;
             if matches!(queue.batch.len(), 1 | ENOUGH_ROWS) {
                 self.shared.has_work.notify_one();
@@ -134,57 +138,67 @@ impl TraceWriter {
         if self.thread.as_ref().is_some_and(|writer| writer.thread().id() == std::thread::current().id()) {
             return;
         }
-        let mut queue = self.shared.queue.lock();
+        let mut queue = self.shared.lock();
         let wanted = queue.queued;
         while queue.written < wanted {
-            self.shared.hurry(&mut queue);
+            queue = self.shared.hurry(queue);
         }
     }
 }
 
 impl Drop for TraceWriter {
     fn drop(&mut self) {
-        self.shared.queue.lock().is_closed = true;
+        self.shared.lock().is_closed = true;
         self.shared.has_work.notify_one();
         self.thread.take().map(JoinHandle::join);
     }
 }
 
 impl Shared {
+    fn lock(&self) -> MutexGuard<'_, Queue> {
+        self.queue.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
     #[cold]
-    fn hurry(&self, queue: &mut MutexGuard<Queue>) {
+    fn hurry<'a>(&self, mut queue: MutexGuard<'a, Queue>) -> MutexGuard<'a, Queue> {
         queue.is_urgent = true;
         self.has_work.notify_one();
-        self.made_progress.wait(queue);
+        self.made_progress.wait(queue).unwrap_or_else(PoisonError::into_inner)
     }
 
     fn write_until_closed(&self, mut file: TraceFile) {
         if let Some(notice) = file.notice() {
             log::warn(&notice);
         }
-        let (mut batch, mut text) = (Batch::default(), Vec::new());
-        let mut queue = self.queue.lock();
-        while !queue.is_closed || queue.batch.len() > 0 {
-            self.has_work.wait_while(&mut queue, |queue| queue.batch.len() == 0 && !queue.is_closed);
-            let can_wait =
-                |queue: &mut Queue| queue.batch.len() < ENOUGH_ROWS && !queue.is_urgent && !queue.is_closed;
-            self.has_work.wait_while_for(&mut queue, can_wait, LONGEST_DELAY);
-            std::mem::swap(&mut batch, &mut queue.batch);
-            queue.is_urgent = false;
-            let mut done = queue.queued;
-            self.made_progress.notify_all();
-            let result = MutexGuard::unlocked(&mut queue, || {
-                batch.drain_into(&mut text);
-                file.append(&text)
-            });
-            if let Err(message) = result {
+        let (mut batch, mut text, mut spelt_out) = (Batch::default(), Vec::new(), HashSet::new());
+        // A trace without calls still gets its header.
+        let _ = file.append(&[]);
+        while let Some(mut done) = self.take_batch(&mut batch) {
+            batch.drain_into(&mut text, &mut spelt_out);
+            if let Err(message) = file.append(&text) {
                 // The queue is closed first, so that a log callback that allocates does not wait for this thread.
+                let mut queue = self.lock();
                 (queue.is_closed, queue.batch, done) = (true, Batch::default(), queue.queued);
-                MutexGuard::unlocked(&mut queue, || log::warn(&message));
+                drop(queue);
+                log::warn(&message);
             }
-            queue.written = done;
+            self.lock().written = done;
             self.made_progress.notify_all();
         }
+    }
+
+    /// Waits for rows, and swaps them into the empty `batch`. Returns how many were ever queued, or `None` at the end.
+    fn take_batch(&self, batch: &mut Batch) -> Option<u64> {
+        let is_idle = |queue: &mut Queue| queue.batch.len() == 0 && !queue.is_closed;
+        let can_wait =
+            |queue: &mut Queue| queue.batch.len() < ENOUGH_ROWS && !queue.is_urgent && !queue.is_closed;
+        let queue = self.has_work.wait_while(self.lock(), is_idle).unwrap_or_else(PoisonError::into_inner);
+        let waited = self.has_work.wait_timeout_while(queue, LONGEST_DELAY, can_wait);
+        let (mut queue, _) = waited.unwrap_or_else(PoisonError::into_inner);
+        std::mem::swap(batch, &mut queue.batch);
+        queue.is_urgent = false;
+        self.made_progress.notify_all();
+        (batch.len() > 0).then_some(queue.queued)
     }
 }
 

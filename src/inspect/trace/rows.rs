@@ -1,12 +1,16 @@
 //! Holds queued calls, and formats them as CSV rows.
 
+use std::collections::HashSet;
+
 use super::{Action, TracedCall};
 use crate::base::Location;
 use crate::inspect::{cell_of_text, tag_text};
+use crate::stacks::Capture;
 
 /// RMM's six columns, then ours. RMM's reader and ours find columns by name and skip unknown ones, so the format can
 /// grow by adding columns, and needs no version.
-pub const HEADER: &str = "Thread,Time,Action,Pointer,Size,Stream,Memory,Alignment,Tag,Label,Options\n";
+pub const HEADER: &str =
+    "Thread,Time,Action,Pointer,Size,Stream,Memory,Alignment,Tag,Label,Options,UsedOn,CallStack,Frames\n";
 
 struct Row {
     call: TracedCall,
@@ -18,7 +22,8 @@ struct Row {
 #[derive(Default)]
 pub struct Batch {
     rows: Vec<Row>,
-    /// The labels of all rows, joined, so that queueing a label needs no allocation of its own.
+    /// The labels of all rows, joined, so that queueing a label needs no allocation of its own. A free has its UsedOn
+    /// cell in place of a label.
     labels: String,
     /// The text for the Options column of the first row.
     pub options: String,
@@ -41,8 +46,9 @@ impl Batch {
         }
     }
 
-    /// Empties the batch, and replaces the contents of `out` with the text of its rows.
-    pub fn drain_into(&mut self, out: &mut Vec<u8>) {
+    /// Empties the batch, and replaces the contents of `out` with the text of its rows. `spelt_out` has the call
+    /// stacks whose frames an earlier row gave.
+    pub fn drain_into(&mut self, out: &mut Vec<u8>, spelt_out: &mut HashSet<u32>) {
         out.clear();
         let mut labels = self.labels.as_str();
         // These three parts are slow to format, and mostly repeat from row to row, so each is cached.
@@ -72,14 +78,26 @@ impl Batch {
                 out.extend(tag_cell.text(tag, || cell_of_text(&tag_text(tag))));
             }
             out.push(b',');
-            if label_length != 0 {
-                let label;
-                (label, labels) = labels.split_at(label_length as usize);
+            let text;
+            (text, labels) = labels.split_at(label_length as usize);
+            let (label, used_on) = if call.action == Action::Free { ("", text) } else { (text, "") };
+            if !label.is_empty() {
                 out.extend(label_cell.text(label, || cell_of_text(label)));
             }
             out.push(b',');
             if !self.options.is_empty() {
                 out.extend(cell_of_text(&std::mem::take(&mut self.options)).bytes());
+            }
+            out.push(b',');
+            out.extend(used_on.as_bytes());
+            out.push(b',');
+            let stack = call.call_stack.and_then(Capture::named);
+            if let Some(stack) = stack {
+                out.extend(itoa::Buffer::new().format(stack.id).as_bytes());
+            }
+            out.push(b',');
+            if let Some(stack) = stack.filter(|stack| spelt_out.insert(stack.id)) {
+                out.extend(cell_of_text(&stack.text).bytes());
             }
             out.push(b'\n');
         }

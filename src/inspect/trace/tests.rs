@@ -10,6 +10,7 @@ const CALL: TracedCall = TracedCall {
     location: Location::Device,
     alignment: 0,
     tag: None,
+    call_stack: None,
 };
 
 /// The rows from their Action on.
@@ -26,13 +27,13 @@ fn rows_keep_their_stored_form() {
     writer.announce(&Options { free_waits: true, ..Options::default() });
     let tag = Some(u64::from_le_bytes(*b"ITSITER0"));
     writer.record(TracedCall { location: Location::Host, alignment: 4096, tag, ..CALL }, "=a,\"b\"\n");
-    writer.record(TracedCall { action: Action::Free, stream: Stream::NONE, ..CALL }, "");
+    writer.record(TracedCall { action: Action::Free, stream: Stream::NONE, ..CALL }, "0x40+0x0");
     writer.record(TracedCall { action: Action::Failure, address: Address::NULL, ..CALL }, "big");
     writer.flush();
     let expected = [
-        r#"allocate,0x7f0000000200,1000,0x0,pinned,4096,ITSITER0,"'=a,""b""\x0a",free_waits=true"#,
-        "free,0x7f0000000200,1000,0xffffffffffffffff,,,,,",
-        "allocate failure,0x0,1000,0x0,,,,big,",
+        r#"allocate,0x7f0000000200,1000,0x0,pinned,4096,ITSITER0,"'=a,""b""\x0a",free_waits=true,,,"#,
+        "free,0x7f0000000200,1000,0xffffffffffffffff,,,,,,0x40+0x0,,",
+        "allocate failure,0x0,1000,0x0,,,,big,,,,",
     ];
     assert_eq!(rows(file.path()), expected);
     let text = read_to_string(file.path()).unwrap();
@@ -62,7 +63,7 @@ fn threads_lose_no_row_and_the_queue_stays_bounded() {
             scope.spawn(|| {
                 for _ in 0..MOST_ROWS {
                     writer.record(CALL, "x");
-                    assert!(writer.shared.queue.lock().batch.len() <= MOST_ROWS);
+                    assert!(writer.shared.lock().batch.len() <= MOST_ROWS);
                 }
             });
         }
@@ -98,7 +99,7 @@ fn a_full_disk_stops_the_trace_and_no_caller() {
     let writer = TraceWriter::open(Path::new("/dev/full")).unwrap();
     (0..3 * MOST_ROWS).for_each(|_| writer.record(CALL, ""));
     writer.flush();
-    let queue = writer.shared.queue.lock();
+    let queue = writer.shared.lock();
     assert!(queue.is_closed && queue.batch.len() == 0);
 }
 

@@ -1,0 +1,30 @@
+#!/usr/bin/env python3
+"""planted_leaks.py PROGRAM: under `gpuarena run`, the leak report, the trace and the page name each leak of leaks.cpp."""
+
+import csv
+import re
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+if "Backend cuda\n  device" not in subprocess.check_output(["gpuarena", "info", "--backend", "cuda"], text=True):
+    print("skipped: no GPU")
+    sys.exit(77)
+
+lines = enumerate(Path(__file__).with_name("leaks.cpp").read_text().splitlines(), 1)
+leaks = {line.split()[-1]: number for number, line in lines if "// leak in" in line}
+amounts = {"solve_step": "20 MiB in 20 blocks", "load_mesh": "7 MiB in 1 block", "Tables::Tables": "3 MiB in 1 block"}
+sites = {name: rf"{name} \(\S*leaks.cpp:{leaks[name]}\)" for name in amounts}
+
+with tempfile.TemporaryDirectory() as folder:
+    trace, page = Path(folder, "t.csv"), Path(folder, "report.html")
+    command = ["gpuarena", "run", "--call-stacks", "--leak-report", "--trace", trace, "--", sys.argv[1]]
+    result = subprocess.run(command, capture_output=True, text=True, timeout=50)
+    print(result.stderr)
+    assert (result.returncode, result.stdout) == (0, "finished\n")
+    assert "30 MiB in 22 blocks of GPU memory was never freed" in result.stderr
+    frames = [row["Frames"] for row in csv.DictReader(trace.open()) if row["Frames"]]
+    for name, site in sites.items():
+        assert re.search(f"{amounts[name]}\n +{site}", result.stderr), name
+        assert sum(bool(re.match(site, cell)) for cell in frames) == 1, (name, frames)
