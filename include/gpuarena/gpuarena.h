@@ -101,6 +101,11 @@
 #define GPUARENA_BY_STREAM 3
 
 /**
+ * Groups blocks by the call stack of their allocation. It needs the option `call_stacks`.
+ */
+#define GPUARENA_BY_CALL_STACK 4
+
+/**
  * The import does not hold the block: once the exporter frees it, its bytes may become another block's. The mapping
  * stays valid until it is closed. This is for a cache that keeps mappings for longer than their blocks live.
  */
@@ -130,6 +135,11 @@
  * Blocks of a movable kind can move between the device and the host.
  */
 #define GPUARENA_HAS_MOVES 16
+
+/**
+ * A frame of a language runtime's call stack. It lasts as long as the process.
+ */
+typedef struct gpuarena_frame gpuarena_frame;
 
 /**
  * Memory that running kernels allocate from, through device.cuh. A service thread grows it from its pool while
@@ -330,12 +340,13 @@ typedef struct gpuarena_heap_stats {
 } gpuarena_heap_stats;
 
 /**
- * The live blocks of one tag, label or stream. A later release may append fields.
+ * The live blocks of one tag, label, stream or call stack. A later release may append fields.
  */
 typedef struct gpuarena_holder {
   size_t struct_size;
   /**
-   * The label, or the tag or stream as text. NULL for the blocks that have no label, or no tag.
+   * The label, or the tag or stream as text, or a call stack with one frame on each line, innermost first. NULL
+   * for the blocks that have none.
    */
   const char *name;
   /**
@@ -357,6 +368,12 @@ typedef struct gpuarena_holder {
  * `holder` is valid during the call. No lock is held.
  */
 typedef void (*gpuarena_holder_visitor)(const struct gpuarena_holder *holder, void *user);
+
+/**
+ * Writes at most `capacity` frames of the calling thread, innermost first, and returns how many. If it returns 0,
+ * the native stack is used. No lock is held, and an allocation that it makes gets a native stack.
+ */
+typedef size_t (*gpuarena_call_stack_source)(const struct gpuarena_frame **frames, size_t capacity, void *user);
 
 /**
  * `message` is valid during the call, and has no final newline. The call may come on any thread, also during exit.
@@ -871,6 +888,20 @@ gpuarena_status gpuarena_visit_holders(struct gpuarena_pool *pool,
  * `free`.
  */
 gpuarena_status gpuarena_get_snapshot(struct gpuarena_pool *pool, char **json);
+
+/**
+ * Returns the frame that reads `function (file:line)`, for a `gpuarena_call_stack_source`. The texts are copied,
+ * and equal arguments give the same frame. It is NULL if a text is NULL.
+ */
+const struct gpuarena_frame *gpuarena_intern_frame(const char *function,
+                                                   const char *file,
+                                                   uint32_t line);
+
+/**
+ * Lets a language runtime supply the call stacks of the process's allocations. Only pools with the option
+ * `call_stacks` call `source`, on the thread that allocates. NULL removes it.
+ */
+void gpuarena_set_call_stack_source(gpuarena_call_stack_source source, void *user);
 
 /**
  * Waits for the GPU, verifies the guard bytes of live blocks and the poison of freed ones, and logs what it

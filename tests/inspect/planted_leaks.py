@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""planted_leaks.py PROGRAM: under `gpuarena run`, the leak report, the trace and the page name each leak of leaks.cpp."""
+"""Under `gpuarena run`, the leak report, the trace and the page name each leak of the given build of leaks.cpp."""
 
 import csv
 import re

@@ -15,10 +15,9 @@ use std::cell::Cell;
 use std::collections::{BTreeMap, HashSet};
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError, Weak};
-use std::thread::JoinHandle;
 use std::time::Duration;
 
-use crate::base::{Address, Error, Location, MIB, Options, Result, Status, Stream, log, spawn_background};
+use crate::base::{Address, Error, Location, MIB, Options, Result, Status, Stream, log, spawn_detached};
 use crate::stacks::Capture;
 use file::TraceFile;
 use rows::Batch;
@@ -58,6 +57,9 @@ struct Queue {
     written: u64,
     is_urgent: bool,
     is_closed: bool,
+    /// The writer's thread id, once it runs, and whether it has closed the file.
+    writer: u32,
+    is_finished: bool,
 }
 
 #[derive(Default)]
@@ -69,7 +71,6 @@ struct Shared {
 
 pub struct TraceWriter {
     shared: Arc<Shared>,
-    thread: Option<JoinHandle<()>>,
 }
 
 /// Every trace that this process began. `GPUARENA_OPTIONS` gives all its pools one path, so they share a
@@ -96,16 +97,18 @@ impl TraceWriter {
         let actual_path = file.path.clone();
         let shared = Arc::<Shared>::default();
         let theirs = shared.clone();
-        let thread =
-            spawn_background("gpuarena-trace", move || theirs.write_until_closed(file)).map_err(refuse)?;
-        let writer = Arc::new(Self { shared, thread: Some(thread) });
+        spawn_detached(c"gpuarena-trace", move || theirs.write_until_closed(file)).map_err(refuse)?;
+        let writer = Arc::new(Self { shared });
         traces.insert(path.into(), Begun { actual_path, writer: Arc::downgrade(&writer) });
         Ok(writer)
     }
 
     /// Like `open`, but it replaces a trace that has ended instead of continuing it.
     pub fn open_anew(path: &Path) -> Result<Arc<Self>> {
-        TRACES.lock().retain(|known, begun| known != path || begun.writer.strong_count() > 0);
+        TRACES
+            .lock()
+            .unwrap_or_else(PoisonError::into_inner)
+            .retain(|known, begun| known != path || begun.writer.strong_count() > 0);
         Self::open(path)
     }
 
@@ -134,23 +137,15 @@ impl TraceWriter {
 
     /// Returns once the rows recorded so far are in the file. Not for a forked child, which has no writer.
     pub fn flush(&self) {
-        // A log callback may call `exit` on the writer's own thread.
-        if self.thread.as_ref().is_some_and(|writer| writer.thread().id() == std::thread::current().id()) {
-            return;
-        }
-        let mut queue = self.shared.lock();
-        let wanted = queue.queued;
-        while queue.written < wanted {
-            queue = self.shared.hurry(queue);
-        }
+        let wanted = self.shared.lock().queued;
+        self.shared.hurry_until(|queue| queue.written >= wanted);
     }
 }
 
 impl Drop for TraceWriter {
     fn drop(&mut self) {
         self.shared.lock().is_closed = true;
-        self.shared.has_work.notify_one();
-        self.thread.take().map(JoinHandle::join);
+        self.shared.hurry_until(|queue| queue.is_finished);
     }
 }
 
@@ -166,7 +161,16 @@ impl Shared {
         self.made_progress.wait(queue).unwrap_or_else(PoisonError::into_inner)
     }
 
+    fn hurry_until(&self, is_done: impl Fn(&Queue) -> bool) {
+        let mut queue = self.lock();
+        // A log callback may call `exit` on the writer's own thread.
+        while !is_done(&queue) && queue.writer != thread_id() {
+            queue = self.hurry(queue);
+        }
+    }
+
     fn write_until_closed(&self, mut file: TraceFile) {
+        self.lock().writer = thread_id();
         if let Some(notice) = file.notice() {
             log::warn(&notice);
         }
@@ -185,6 +189,9 @@ impl Shared {
             self.lock().written = done;
             self.made_progress.notify_all();
         }
+        drop(file);
+        self.lock().is_finished = true;
+        self.made_progress.notify_all();
     }
 
     /// Waits for rows, and swaps them into the empty `batch`. Returns how many were ever queued, or `None` at the end.
