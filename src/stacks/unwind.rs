@@ -73,8 +73,8 @@ impl Step {
     #[inline(never)]
     unsafe fn at(module: &Module, address: usize) -> Option<Self> {
         // A loaded module does not say where its tables end. They state their own lengths, which gimli keeps to.
-        // SAFETY: the tables are mapped and constant, and nothing past them is read.
         let table = |start: u64| {
+            // SAFETY: the tables are mapped and constant, and nothing past them is read.
             (start != 0).then(|| unsafe { std::slice::from_raw_parts(start as *const u8, 2 * GIB) })
         };
         let index_start = module.layout.unwind_index as u64;
