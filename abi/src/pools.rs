@@ -17,9 +17,10 @@ pub struct gpuarena_preload_options {
     pub max_idle: usize,
     /// 1, 0, or -1 where it is not set.
     pub whole_blocks: i32,
-    /// This and the next are 1 or 0.
+    /// This and the next two are 1 or 0.
     pub summary: i16,
     pub free_waits: i16,
+    pub stream_ordered: i64,
 }
 
 /// The memory of one device, and pinned host memory beside it. Any thread may call on a pool at any time.

@@ -388,36 +388,6 @@ typedef struct gpuarena_ipc_handle {
 } gpuarena_ipc_handle;
 
 /**
- * The options that libgpuarena_preload.so acts on itself. Sizes are in bytes.
- */
-typedef struct gpuarena_preload_options {
-  /**
-   * Set by the caller to `sizeof(gpuarena_preload_options)`.
-   */
-  size_t struct_size;
-  /**
-   * The ends of the range `pass_through`, both included. If it is not set, the minimum is above the maximum.
-   */
-  size_t pass_through_min;
-  size_t pass_through_max;
-  /**
-   * This and the next two are `SIZE_MAX` where they are not set.
-   */
-  size_t limit;
-  size_t host_limit;
-  size_t max_idle;
-  /**
-   * 1, 0, or -1 where it is not set.
-   */
-  int32_t whole_blocks;
-  /**
-   * This and the next are 1 or 0.
-   */
-  int16_t summary;
-  int16_t free_waits;
-} gpuarena_preload_options;
-
-/**
  * The user's own source of device memory, from which a pool takes slabs.
  */
 typedef struct gpuarena_upstream {
@@ -441,6 +411,37 @@ typedef struct gpuarena_upstream {
  * If it returns non-zero the request is tried again, and it is called again if that fails too. It must not throw.
  */
 typedef int (*gpuarena_oom_callback)(size_t size, void *user);
+
+/**
+ * The options that libgpuarena_preload.so acts on itself. Sizes are in bytes.
+ */
+typedef struct gpuarena_preload_options {
+  /**
+   * Set by the caller to `sizeof(gpuarena_preload_options)`.
+   */
+  size_t struct_size;
+  /**
+   * The ends of the range `pass_through`, both included. If it is not set, the minimum is above the maximum.
+   */
+  size_t pass_through_min;
+  size_t pass_through_max;
+  /**
+   * This and the next two are `SIZE_MAX` where they are not set.
+   */
+  size_t limit;
+  size_t host_limit;
+  size_t max_idle;
+  /**
+   * 1, 0, or -1 where it is not set.
+   */
+  int32_t whole_blocks;
+  /**
+   * This and the next two are 1 or 0.
+   */
+  int16_t summary;
+  int16_t free_waits;
+  int64_t stream_ordered;
+} gpuarena_preload_options;
 
 /**
  * Statistics of device memory or of pinned memory, all taken at the same moment.
@@ -977,14 +978,6 @@ gpuarena_status gpuarena_get_block_id(struct gpuarena_pool *pool,
 int gpuarena_is_ipc_handle(const struct gpuarena_ipc_handle *handle);
 
 /**
- * Reads `GPUARENA_OPTIONS` and then `options`, as `gpuarena_pool_create` would, but needs no driver. A percentage
- * of the device is one of `device_bytes`.
- */
-gpuarena_status gpuarena_read_preload_options(const char *options,
-                                              size_t device_bytes,
-                                              struct gpuarena_preload_options *values);
-
-/**
  * Makes a pool. `options` is NULL or a text such as "device=0,limit=8GiB", which overrides the variable
  * GPUARENA_OPTIONS. The pool binds to the current context, else to the primary context of its device.
  */
@@ -1045,6 +1038,59 @@ gpuarena_status gpuarena_enable_peer_access(struct gpuarena_pool *pool, int peer
 gpuarena_status gpuarena_set_oom_callback(struct gpuarena_pool *pool,
                                           gpuarena_oom_callback callback,
                                           void *user);
+
+/**
+ * Reads `GPUARENA_OPTIONS` and then `options`, as `gpuarena_pool_create` would, but needs no driver. A percentage
+ * of the device is one of `device_bytes`.
+ */
+gpuarena_status gpuarena_read_preload_options(const char *options,
+                                              size_t device_bytes,
+                                              struct gpuarena_preload_options *values);
+
+/**
+ * For the preload library: gives a pool for the current context. If that `is_primary`, the pool is also its device's
+ * default pool, and `options` apply only if that does not exist yet.
+ */
+gpuarena_status gpuarena_preload_open(const char *options,
+                                      int is_primary,
+                                      struct gpuarena_pool **pool);
+
+/**
+ * For the preload library: undoes `gpuarena_preload_open`. If the context has ended, `count` live blocks may be named
+ * as `survivors`. Each keeps its bytes and its address until `gpuarena_preload_free_survivor`.
+ */
+gpuarena_status gpuarena_preload_close(struct gpuarena_pool *pool,
+                                       const void *const *survivors,
+                                       size_t count);
+
+/**
+ * For the preload library: frees a block that has outlived its pool, and that no GPU work touches any more.
+ */
+gpuarena_status gpuarena_preload_free_survivor(const void *ptr);
+
+/**
+ * For the preload library: frees a block with no stream. `waits` takes the place of the option `free_waits`.
+ */
+gpuarena_status gpuarena_preload_free(struct gpuarena_pool *pool, void *ptr, int waits);
+
+/**
+ * For the preload library: trims device memory, but waits only briefly for queued work. Without `may_fence` it spoils
+ * no capture, and returns only the memory that is known to be unused.
+ */
+gpuarena_status gpuarena_preload_trim(struct gpuarena_pool *pool,
+                                      size_t keep_bytes,
+                                      int may_fence);
+
+/**
+ * For the preload library: changes `max_idle` for device memory, unless linked code shares the pool.
+ */
+gpuarena_status gpuarena_preload_set_max_idle(struct gpuarena_pool *pool, size_t bytes);
+
+/**
+ * For the preload library: like `gpuarena_enable_peer_access`, but leaves the driver's own peer access to the program.
+ */
+gpuarena_status gpuarena_preload_admit_peer(struct gpuarena_pool *pool,
+                                            int peer_device);
 
 /**
  * Reports the figures of device memory if `flags` is 0, or of pinned memory if it is `GPUARENA_HOST`. The

@@ -16,6 +16,7 @@ pub use contract::{
     in_host_function,
 };
 pub use gone::{GoneList, GraphLife};
+pub use gpu::is_preloaded;
 pub use select::{current_device, device_count, open};
 pub use sharing::{SharedPage, SharedSlab, Sharing};
 pub use upstream::Upstream;

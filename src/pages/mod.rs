@@ -8,6 +8,7 @@ mod layout;
 mod page;
 mod reservation;
 mod slab;
+mod survivor;
 mod table;
 
 pub use addresses::AddressPool;
@@ -16,6 +17,7 @@ pub use layout::{BIG_PAGE, populate};
 pub use page::{Page, bytes_of};
 pub use reservation::Reservation;
 pub use slab::{ForeignSlab, Slab};
+pub use survivor::Survivor;
 pub use table::PageTable;
 
 pub use crate::driver::PAGE;

@@ -49,11 +49,19 @@ impl Reservation {
 
 impl Drop for Reservation {
     fn drop(&mut self) {
-        let span = self.span;
-        self.table.discard(span);
-        self.table.remove_addresses(span);
-        // SAFETY: this is the reservation's one owner, and the table no longer accepts its addresses.
-        give_back(|| unsafe { self.table.driver().unreserve(span.start, span.size()) });
-        addresses::count_returned(span.size());
+        self.table.discard(self.span);
+        // A `Survivor` may have taken the addresses over.
+        if self.table.remove_addresses(self.span) {
+            // SAFETY: they were just removed, and nothing is mapped there.
+            unsafe { unreserve(&self.table, self.span) };
+        }
     }
+}
+
+/// # Safety
+/// The caller is the one that removed the reservation `span` from `table`, and nothing is mapped there.
+pub(super) unsafe fn unreserve(table: &PageTable, span: Span) {
+    // SAFETY: the caller's promise.
+    give_back(|| unsafe { table.driver().unreserve(span.start, span.size()) });
+    addresses::count_returned(span.size());
 }

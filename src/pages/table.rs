@@ -156,8 +156,15 @@ impl PageTable {
         self.addresses.lock().insert(span.start, span.end);
     }
 
-    pub(super) fn remove_addresses(&self, span: Span) {
-        self.addresses.lock().remove(&span.start);
+    /// Returns whether the table had them.
+    pub(super) fn remove_addresses(&self, span: Span) -> bool {
+        self.addresses.lock().remove(&span.start).is_some()
+    }
+
+    /// Returns the reservation or slab that includes `address`.
+    pub(super) fn addresses_around(&self, address: Address) -> Option<Span> {
+        let (&start, &end) = self.addresses.lock().range(..=address).next_back()?;
+        (address < end).then_some(Span { start, end })
     }
 
     /// Panics unless `span` lies in one reservation or slab. That keeps the safe methods away from other memory.
@@ -166,11 +173,7 @@ impl PageTable {
     }
 
     fn holds_all(&self, span: Span) -> bool {
-        let addresses = self.addresses.lock();
-        addresses
-            .range(..=span.start)
-            .next_back()
-            .is_some_and(|(_, &end)| span.start < end && span.end <= end)
+        self.addresses_around(span.start).is_some_and(|around| span.end <= around.end)
     }
 
     /// Returns the runs of neighbouring pages in `span` that have the same location and access, each with its first.
@@ -221,7 +224,7 @@ impl PageTable {
 
     /// Removes the mappings in `span` from the table. It returns their pages, because dropping one may call the driver,
     /// which must not happen under the lock.
-    fn forget(&self, span: Span) -> Vec<Page> {
+    pub(super) fn forget(&self, span: Span) -> Vec<Page> {
         self.mappings
             .lock()
             .extract_if(span.start..span.end, |_, _| true)

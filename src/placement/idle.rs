@@ -43,7 +43,7 @@ impl MovableBlocks {
     /// function, that is left for later.
     pub fn cap_idle(&self) {
         let applies = |_: &usize| self.is_in_use() && !self.spaces.driver().is_in_host_function();
-        let Some(cap) = self.spaces.device.policy.max_idle.filter(applies) else { return };
+        let Some(cap) = self.spaces.device.max_idle().filter(applies) else { return };
         let mut inner = self.inner.lock();
         let _ = self.tidy(&mut inner);
         if inner.freed.bytes() > 0 {

@@ -122,7 +122,7 @@ impl Pool {
     }
 
     /// Gives a block back to its owner. It is `clean` if the caller has waited for every stream.
-    fn hand_back(&self, block: Block, start: Address, stream: Stream, clean: bool) -> Result<()> {
+    pub(super) fn hand_back(&self, block: Block, start: Address, stream: Stream, clean: bool) -> Result<()> {
         let state = block.state();
         if state.is_movable() {
             self.placement.movable.free(block, start, stream, clean)

@@ -3,6 +3,7 @@
 mod allocate;
 mod free;
 mod ipc;
+mod preload;
 mod query;
 #[cfg(test)]
 mod tests;

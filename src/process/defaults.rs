@@ -1,4 +1,5 @@
-//! The default pools: one per device, made on first use from `GPUARENA_OPTIONS` and the program's own options.
+//! The default pools: one per device, made on first use from `GPUARENA_OPTIONS` and the program's own options. In a
+//! preloaded process, the default pool is also the one that serves the device's primary context.
 
 use std::sync::atomic::{AtomicPtr, Ordering};
 
@@ -6,14 +7,16 @@ use once_cell::sync::OnceCell;
 use parking_lot::Mutex;
 
 use super::{Handle, check_running, create, open_driver};
-use crate::base::{Backend, Error, Options, Result, Status};
+use crate::base::{Backend, Error, Options, PageMode, Result, Status, ram_bytes};
 use crate::driver;
+use crate::pool::Pool;
 
 pub(super) const MOST_DEVICES: usize = 128;
 
 static POOLS: [AtomicPtr<Handle>; MOST_DEVICES] =
     [const { AtomicPtr::new(std::ptr::null_mut()) }; MOST_DEVICES];
-static CREATING: Mutex<()> = Mutex::new(());
+/// Held while a pool is created. It lists the preload's pools that become default pools if linked code asks for one.
+pub(super) static OFFERED: Mutex<Vec<&'static Handle>> = Mutex::new(Vec::new());
 /// The backend of the first default pool, which all later ones also use.
 static BACKEND: OnceCell<Option<Backend>> = OnceCell::new();
 /// The options that the program has set for them, which override the variable.
@@ -27,7 +30,7 @@ fn options() -> Result<Options> {
 pub fn set_default_options(text: &str) -> Result<()> {
     check_running()?;
     let wanted = Options::resolve(text)?;
-    let _creating = CREATING.lock();
+    let _creating = OFFERED.lock();
     if BACKEND.get().is_some() && wanted.to_string() != options()?.to_string() {
         let message = "a default pool exists already; set its options before the first allocation";
         return Err(Error::new(Status::InvalidArgument, message));
@@ -56,27 +59,45 @@ pub fn default_pool(device: i32) -> Result<&'static Handle> {
             format!("there is no device {device}; pass an ordinal, or -1 for the current one"),
         )
     })?;
-    let usable = || {
-        // SAFETY: a slot is null or holds a handle, and handles are never freed.
-        let handle = unsafe { slot.load(Ordering::Acquire).as_ref() }?;
-        (!handle.pool()?.abandon_if_lost()).then_some(handle)
-    };
-    if let Some(handle) = usable() {
+    if let Some(handle) = existing(device) {
         return Ok(handle);
     }
     let backend = |options: &Options| BACKEND.get().copied().unwrap_or(options.backend);
-    // This loads the driver before our lock is taken. Loading needs the dynamic loader's lock, and a thread that holds
-    // that lock may be waiting for ours.
+    // These two calls come before our lock is taken. They need the dynamic loader's lock, and a thread that holds that
+    // lock may be waiting for ours.
     driver::current_device(backend(&options()?))?;
-    let _creating = CREATING.lock();
-    usable().map(Ok).unwrap_or_else(|| {
-        let options = options()?;
+    let is_preloaded = driver::is_preloaded();
+    let offered = OFFERED.lock();
+    existing(device).map(Ok).unwrap_or_else(|| {
+        let mut options = options()?;
         let backend = backend(&options);
-        let options = Options { device: Some(device), backend, ..options };
-        let handle = create(open_driver(&options)?, options)?;
+        // The preload's pool was made from the variable alone.
+        let may_share = matches!(backend, None | Some(Backend::Cuda))
+            && Options { backend: None, ..options.clone() }
+                == Options { backend: None, ..Options::resolve("")? };
+        let is_fit =
+            |pool: &Pool| may_share && pool.driver().device().ordinal == device && !pool.driver().is_lost();
+        let handle = if let Some(&handle) = offered.iter().find(|handle| handle.pool().is_some_and(is_fit)) {
+            handle.open()?.pool.drop_preload_defaults(&options, ram_bytes().unwrap_or(0));
+            handle
+        } else {
+            // The preload may serve `cudaMallocHost` from this pool, and only slabs pass every query for pinned memory.
+            if is_preloaded && options.host_pages == PageMode::Auto {
+                options.host_pages = PageMode::Slabs;
+            }
+            let options = Options { device: Some(device), backend, ..options };
+            create(open_driver(&options)?, options)?
+        };
         BACKEND.get_or_init(|| backend);
         handle.open()?.mark_default();
         slot.store(std::ptr::from_ref(handle).cast_mut(), Ordering::Release);
         Ok(handle)
     })
+}
+
+/// Returns the default pool of `device` if it has been made, and its context is not lost.
+pub(super) fn existing(device: i32) -> Option<&'static Handle> {
+    // SAFETY: a slot is null or holds a handle, and handles are never freed.
+    let handle = unsafe { POOLS.get(device as usize)?.load(Ordering::Acquire).as_ref() }?;
+    (!handle.get()?.abandon_if_lost()).then_some(handle)
 }

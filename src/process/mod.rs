@@ -3,6 +3,7 @@
 mod defaults;
 mod frameworks;
 mod lifecycle;
+pub mod preload;
 mod registry;
 mod slots;
 

@@ -13,6 +13,8 @@ use crate::pool::Pool;
 
 pub struct Registered {
     is_default: AtomicBool,
+    /// The preload is using the pool, and will say when its context has ended and which blocks outlive that.
+    pub(super) is_attended: AtomicBool,
     leases: AtomicUsize,
     pub pool: Pool,
 }
@@ -48,13 +50,26 @@ impl Registered {
             let message = format!("{call} refuses a pool that has a device heap; destroy the heap first");
             return Err(Error::new(Status::InvalidArgument, message));
         }
-        if !self.is_default.load(Ordering::Relaxed) {
+        if !self.is_default() {
             return Ok(());
         }
         let message = format!(
             "{call} refuses a default pool, which the whole process shares; create a pool of your own"
         );
         Err(Error::new(Status::InvalidArgument, message))
+    }
+
+    pub(super) fn is_default(&self) -> bool {
+        self.is_default.load(Ordering::Relaxed)
+    }
+
+    /// Returns whether the pool's context is lost. The pool then gives its pages back, unless the preload will do that.
+    pub(super) fn abandon_if_lost(&self) -> bool {
+        if self.is_attended.load(Ordering::Acquire) {
+            self.pool.driver().is_lost()
+        } else {
+            self.pool.abandon_if_lost()
+        }
     }
 
     pub(super) fn mark_default(&self) {
@@ -72,9 +87,18 @@ impl Drop for Lease {
 
 pub fn create(driver: Arc<dyn Driver>, options: Options) -> Result<&'static Handle> {
     // A new pool often follows a context reset, and needs the pages that the old context's pools still have.
-    OPEN_HANDLES.read().iter().filter_map(|handle| handle.pool()).for_each(|pool| _ = pool.abandon_if_lost());
+    OPEN_HANDLES
+        .read()
+        .iter()
+        .filter_map(|handle| handle.get())
+        .for_each(|known| _ = known.abandon_if_lost());
     let pool = Pool::new(driver, options)?;
-    let handle = Handle::new(Registered { is_default: false.into(), leases: 0.into(), pool });
+    let handle = Handle::new(Registered {
+        is_default: false.into(),
+        is_attended: false.into(),
+        leases: 0.into(),
+        pool,
+    });
     OPEN_HANDLES.write().push(handle);
     handle.open()?.pool.set_owner(std::ptr::from_ref(handle).expose_provenance());
     Ok(handle)

@@ -120,7 +120,7 @@ impl Space {
             heap.unfenced.push(block)
         }
         let idle = heap.clean.bytes() + heap.unfenced.bytes();
-        Ok(heap.has_too_much_unfenced() || self.policy.max_idle.is_some_and(|cap| idle > cap))
+        Ok(heap.has_too_much_unfenced() || self.max_idle().is_some_and(|cap| idle > cap))
     }
 
     /// Detaches those of the live `blocks` that are this space's. The caller owns them until it passes them to

@@ -31,6 +31,7 @@ pub use usage::{Place, Usage};
 pub use waits::LEAST_UNCLEAN_CAP;
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use parking_lot::Mutex;
 
@@ -51,7 +52,8 @@ use registry::StreamRegistry;
 pub struct Policy {
     pub virtual_memory: bool,
     pub reserve: usize,
-    pub max_idle: Option<usize>,
+    /// The first value of `Space::max_idle`.
+    max_idle: Option<usize>,
     pub max_unclean: Option<usize>,
     pub max_arenas: usize,
     pub max_page: Option<usize>,
@@ -64,6 +66,7 @@ pub struct Space {
     pub policy: Policy,
     pub budget: Arc<Budget>,
     pub meter: Arc<Meter>,
+    max_idle: Arc<AtomicUsize>,
     arenas: Arc<Arenas>,
     blocks: Arc<Blocks>,
     fences: Arc<Fences>,
@@ -93,7 +96,8 @@ impl Space {
         let (exchange, splits) = Default::default();
         let cold = Arc::new(Mutex::new(Cold { supply, reclaimer, streams, exchange, splits }));
         let meter = Arc::new(Meter::new(arenas.clone(), heap.clone(), budget.clone()));
-        let space = Self { location, policy, budget, meter, arenas, blocks, fences, heap, cold };
+        let max_idle = Arc::new(policy.max_idle.unwrap_or(usize::MAX).into());
+        let space = Self { location, policy, budget, meter, max_idle, arenas, blocks, fences, heap, cold };
         space.lock().take_reserve()?;
         Ok(space)
     }
@@ -110,6 +114,15 @@ impl Space {
     /// Takes the cold lock.
     pub fn lock(&self) -> ColdGuard<'_> {
         ColdGuard { space: self, cold: self.cold.lock() }
+    }
+
+    pub fn max_idle(&self) -> Option<usize> {
+        Some(self.max_idle.load(Relaxed)).filter(|&cap| cap != usize::MAX)
+    }
+
+    /// Later frees apply the new cap.
+    pub fn set_max_idle(&self, cap: Option<usize>) {
+        self.max_idle.store(cap.unwrap_or(usize::MAX), Relaxed);
     }
 
     /// Returns the most bytes that pass from one stream to another at a time. They share the cost of one fence.

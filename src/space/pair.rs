@@ -20,7 +20,7 @@ pub struct Spaces {
     pub pinned: Space,
     pub fences: Arc<Fences>,
     pub pages: Arc<PageTable>,
-    free_waits: bool,
+    pub free_waits: Arc<AtomicBool>,
     is_abandoned: Arc<AtomicBool>,
 }
 
@@ -45,7 +45,7 @@ impl Spaces {
             pinned,
             fences,
             pages,
-            free_waits: options.free_waits,
+            free_waits: Arc::new(options.free_waits.into()),
             is_abandoned: Arc::default(),
         })
     }
@@ -84,9 +84,14 @@ impl Spaces {
     /// Waits as `cudaFree` does if the option `free_waits` is on and there is no stream, and returns whether it waited.
     /// It never waits in a host function, or during a capture that the pool knows of.
     pub fn wait_like_free(&self, reach: Location, stream: Stream) -> Result<bool> {
-        if stream != Stream::NONE || !self.free_waits {
+        if stream != Stream::NONE || !self.free_waits.load(Relaxed) {
             return Ok(false);
         }
+        self.wait_if_possible(reach)
+    }
+
+    /// Like `wait_like_free`, whatever the option says.
+    pub fn wait_if_possible(&self, reach: Location) -> Result<bool> {
         self.driver().adopt_current_context();
         match self.fences.synchronize(reach) {
             Err(error) if matches!(error.status(), Status::Capturing | Status::NotPermitted) => Ok(false),

@@ -25,7 +25,7 @@ impl Space {
         }
         state.reset_fence_threshold();
         drop(state);
-        let cold = match self.policy.max_idle {
+        let cold = match self.max_idle() {
             Some(_) => Some(self.cold.lock()),
             None => sheds.then(|| self.cold.try_lock()).flatten(),
         };
@@ -38,7 +38,7 @@ impl Space {
     /// The frees have succeeded, so after a failure, or in a host function, that is left for later.
     pub fn tend_heap(&self, has_waited: bool) {
         let needs_fence = self.heap.lock().has_too_much_unfenced() && self.fences.has_context_events();
-        if !(needs_fence || self.policy.max_idle.is_some()) || self.fences.driver().is_in_host_function() {
+        if !(needs_fence || self.max_idle().is_some()) || self.fences.driver().is_in_host_function() {
             return;
         }
         let mut cold = self.lock();
@@ -90,7 +90,7 @@ impl ColdGuard<'_> {
     /// Takes fenced blocks out of the arena of a consumer, or of a pool that is over `max_idle`. In the cache they
     /// would never become clean, because each later free merges with them and gives them its own epoch.
     fn shed(mut self, bound: Bound, is_consumer: bool) {
-        let is_over_cap = self.space.policy.max_idle.is_some_and(|cap| self.free_bytes_above(cap) > 0);
+        let is_over_cap = self.space.max_idle().is_some_and(|cap| self.free_bytes_above(cap) > 0);
         let mut state = bound.arena.lock();
         if (is_consumer || is_over_cap)
             && state.fence_if_possible(&self.space.fences, Some(bound), Pressure::Low)

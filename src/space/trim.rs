@@ -18,6 +18,21 @@ impl Space {
         Ok(())
     }
 
+    /// Like `trim`, but waits for fences only while they keep completing. Without `may_fence` it takes none, so it
+    /// spoils no capture, and returns only what is clean already.
+    pub fn trim_gently(&self, keep: usize, may_fence: bool) -> Result<()> {
+        let mut cold = self.enter()?;
+        if may_fence && cold.free_bytes_above(keep) > 0 {
+            cold.reclaimer.drain_all(None, Pressure::Low);
+            cold.reclaimer.fence_context()?;
+            for fence in cold.reclaimer.waiting.fences().collect::<Vec<Fence>>() {
+                cold.unlocked(|| self.fences.wait_briefly(&[fence]))?;
+            }
+        }
+        cold.reclaimer.collect(Pressure::High)?;
+        cold.release_above(keep, true)
+    }
+
     /// Returns idle memory until the budget has room for `bytes`, or none is left. Without `may_wait`, it returns only
     /// what is clean already.
     pub fn make_room(&self, bytes: usize, may_wait: bool) -> Result<()> {
@@ -42,7 +57,7 @@ impl ColdGuard<'_> {
     /// has succeeded, so a failure here only leaves the memory for later.
     pub(super) fn cap_idle(&mut self, has_waited: bool) {
         let Space { policy, fences, .. } = self.space;
-        let Some(keep) = policy.max_idle.map(|cap| cap.max(policy.reserve)) else { return };
+        let Some(keep) = self.space.max_idle().map(|cap| cap.max(policy.reserve)) else { return };
         if self.free_bytes_above(keep) == 0 {
             return;
         }

@@ -96,7 +96,9 @@ options! {
     pitch_alignment: usize where 1..=65536 = 512, "512",
         "The rows of a pitched block are padded to a multiple of this many bytes.";
     whole_blocks: Option<bool> = None, "true once an MPI or UCX library is loaded",
-        "Preload only: cache the driver's own allocations unsplit, so that IPC and RDMA work on them.";
+        "Preload only: cache the driver's own allocations unsplit, for RDMA, and for IPC with processes that are not preloaded.";
+    stream_ordered: bool = true, "true",
+        "Preload only: serve `cudaMallocAsync` from the pool. With `false` the driver's own pools serve it.";
     pass_through: Option<SizeRange> = None, "none",
         "Preload only: sizes to leave to the driver, as in `1MiB..1GiB`, `..4KiB` or `10%..`.";
     summary: bool = false, "false",

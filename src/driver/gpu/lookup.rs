@@ -43,6 +43,11 @@ impl Loaded {
     }
 }
 
+/// Whether `libgpuarena_preload.so` is in this process. It needs the dynamic loader's lock.
+pub fn is_preloaded() -> bool {
+    Loaded::already(OUR_INTERPOSER).is_some()
+}
+
 pub(super) struct Lookup {
     library: Loaded,
     system: Dlsym,

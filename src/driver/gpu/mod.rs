@@ -23,6 +23,7 @@ use self::captures::Watch;
 use self::context::Retained;
 use self::fences::Fence;
 pub(super) use self::library::load_once;
+pub use self::lookup::is_preloaded;
 use self::mapping::Mapper;
 use self::reach::Reach;
 pub(super) use self::runtime::Runtime;
