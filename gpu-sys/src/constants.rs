@@ -1,6 +1,7 @@
 //! Result codes, flags and attributes. HIP gives the same values as CUDA to those that it shares.
 
 use cudarc::driver::sys::CUdevice_attribute::*;
+use cudarc::driver::sys::CUmemPool_attribute::*;
 use cudarc::driver::sys::CUpointer_attribute::*;
 use cudarc::driver::sys::CUresult::*;
 use cudarc::driver::sys::{self as cu, CUresult};
@@ -91,6 +92,23 @@ constants! {
     IS_LEGACY_IPC_CAPABLE: i32 = CU_POINTER_ATTRIBUTE_IS_LEGACY_CUDA_IPC_CAPABLE as _;
     RANGE_START: i32 = CU_POINTER_ATTRIBUTE_RANGE_START_ADDR as _;
     RANGE_SIZE: i32 = CU_POINTER_ATTRIBUTE_RANGE_SIZE as _;
+    MEMORY_TYPE: i32 = CU_POINTER_ATTRIBUTE_MEMORY_TYPE as _;
+    DEVICE_ORDINAL: i32 = CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL as _;
+    IS_MANAGED: i32 = CU_POINTER_ATTRIBUTE_IS_MANAGED as _;
+    OWNING_MEMPOOL: i32 = CU_POINTER_ATTRIBUTE_MEMPOOL_HANDLE as _;
+    SYNC_MEMOPS: i32 = CU_POINTER_ATTRIBUTE_SYNC_MEMOPS as _;
+    CONTEXT_SYNC_MEMOPS: u32 = 0x80, CU_CTX_SYNC_MEMOPS;
+
+    // Memory types.
+    DEVICE_MEMORY: i32 = cu::CUmemorytype::CU_MEMORYTYPE_DEVICE as _;
+    UNIFIED_MEMORY: i32 = cu::CUmemorytype::CU_MEMORYTYPE_UNIFIED as _;
+
+    // Attributes of the driver's memory pools.
+    RELEASE_THRESHOLD: i32 = CU_MEMPOOL_ATTR_RELEASE_THRESHOLD as _;
+    RESERVED_NOW: i32 = CU_MEMPOOL_ATTR_RESERVED_MEM_CURRENT as _;
+    RESERVED_PEAK: i32 = CU_MEMPOOL_ATTR_RESERVED_MEM_HIGH as _;
+    USED_NOW: i32 = CU_MEMPOOL_ATTR_USED_MEM_CURRENT as _;
+    USED_PEAK: i32 = CU_MEMPOOL_ATTR_USED_MEM_HIGH as _;
 }
 
 /// The errors after which, according to cuda.h, a context cannot be used again.

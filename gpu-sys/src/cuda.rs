@@ -4,7 +4,7 @@ use std::ffi::{c_char, c_void};
 
 use crate::constants::{NOT_PERMITTED, NOT_SUPPORTED};
 use crate::contexts::Contexts;
-use crate::types::{CUdevice, Code, Handle, Outcome, ask};
+use crate::types::{CUdevice, Code, Copy3D, Handle, Outcome, ask};
 
 entries! {
     struct Cuda {
@@ -26,6 +26,17 @@ entries! {
         get_id [cuCtxGetId] (Handle, &mut u64) -> Code;
         stream_green [cuStreamGetGreenCtx] (usize, &mut usize) -> Code;
         green_context [cuCtxFromGreenCtx] (&mut Handle, usize) -> Code;
+        get_flags [cuCtxGetFlags] (&mut u32) -> Code;
+        set_flags [cuCtxSetFlags] (u32) -> Code;
+
+        default_mempool [cuDeviceGetDefaultMemPool] (&mut usize, CUdevice) -> Code;
+        current_mempool [cuDeviceGetMemPool] (&mut usize, CUdevice) -> Code;
+        trim_mempool [cuMemPoolTrimTo] (usize, usize) -> Code;
+
+        copy_peer unsafe [cuMemcpyPeer] (usize, Handle, usize, Handle, usize) -> Code;
+        copy_peer_async unsafe [cuMemcpyPeerAsync] (usize, Handle, usize, Handle, usize, usize) -> Code;
+        copy_3d_peer unsafe [cuMemcpy3DPeer] (*const Copy3D) -> Code;
+        copy_3d_peer_async unsafe [cuMemcpy3DPeerAsync] (*const Copy3D, usize) -> Code;
     }
 }
 

@@ -88,5 +88,66 @@ pub struct AccessDescriptor {
     pub flags: i32,
 }
 
+/// A `CUmemPoolProps`. The fields after `windows_only` are zero in a program that is too old to know them.
+#[repr(C)]
+pub struct MemPoolProperties {
+    pub kind: i32,
+    pub handle_types: i32,
+    pub place: MemoryLocation,
+    pub windows_only: usize,
+    pub max_size: usize,
+    pub usage: u16,
+    pub reserved: [u8; 54],
+}
+
+/// A `CUDA_MEMCPY2D`.
+#[repr(C)]
+pub struct Copy2D {
+    pub from: End2D,
+    pub to: End2D,
+    pub width: usize,
+    pub height: usize,
+}
+
+/// The source or the destination of a `Copy2D`.
+#[repr(C)]
+pub struct End2D {
+    pub x: usize,
+    pub y: usize,
+    pub memory_type: i32,
+    pub host: usize,
+    pub device: usize,
+    pub array: usize,
+    pub pitch: usize,
+}
+
+/// A `CUDA_MEMCPY3D_PEER`, or with null contexts a `CUDA_MEMCPY3D`.
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct Copy3D {
+    pub from: End3D,
+    pub to: End3D,
+    pub width: usize,
+    pub height: usize,
+    pub depth: usize,
+}
+
+/// The source or the destination of a `Copy3D`.
+#[repr(C)]
+#[derive(Clone, Copy, Default)]
+pub struct End3D {
+    pub x: usize,
+    pub y: usize,
+    pub z: usize,
+    pub level: usize,
+    pub memory_type: i32,
+    pub host: usize,
+    pub device: usize,
+    pub array: usize,
+    pub context: Handle,
+    pub pitch: usize,
+    pub height: usize,
+}
+
 /// The destructor of a graph's user object.
 pub type Destructor = extern "C" fn(*const c_void);

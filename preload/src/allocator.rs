@@ -1,6 +1,6 @@
 //! The memory that the preload keeps for one context: its pool, its whole blocks and its postponed frees.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 use std::ffi::c_int;
 use std::sync::Once;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
@@ -11,12 +11,11 @@ use parking_lot::{Mutex, RwLock};
 use crate::captures::NoCapture;
 use crate::context::{Context, ContextSet};
 use crate::fence::Fence;
-use crate::idle_stream::IdleStream;
-use crate::pool::{self, Block, Failure, Memory, Options, Pool};
+use crate::pool::{self, Block, Failure, Memory, Options, Order, Pool};
 use crate::postponed::Postponed;
 use crate::summary::Peaks;
 use crate::whole::{self, WholeBlocks};
-use crate::{cuda, loader, process, settings};
+use crate::{cuda, loader, process, settings, ucx};
 
 /// The driver's pinned blocks start on a host page, and programs rely on that for direct I/O.
 const HOST_PAGE: usize = 4096;
@@ -45,7 +44,8 @@ pub enum Effort {
 #[derive(Default)]
 pub struct Notes {
     pub is_portable: bool,
-    pub buffer_id: Option<u64>,
+    /// The block's size, once it has been exported.
+    pub exported_size: Option<usize>,
 }
 
 pub struct Allocator {
@@ -56,6 +56,8 @@ pub struct Allocator {
     pub options: Options,
     /// False in a green context, and if the pool could not be created.
     pub is_pooled: bool,
+    /// Only mapped pages can outlive the context, as a stream-ordered block must.
+    maps_pages: bool,
     pub whole: WholeBlocks,
     /// Every use of the pool or of the whole blocks holds this for reading. It is emptied when the context ends.
     pool: RwLock<Option<Pool>>,
@@ -63,17 +65,16 @@ pub struct Allocator {
     is_full: AtomicBool,
     /// A kernel faulted. The driver now fails every call with that error, and the program must see it.
     has_failed: AtomicBool,
-    /// Under these options, every trim of the pool fences the whole context.
-    trims_fence: bool,
-    /// Since the last trim, a free may have returned before the GPU had finished with its block.
-    has_unwaited_frees: AtomicBool,
     /// A free has been postponed. This is never cleared, because the pool may still be waiting to release the block.
     has_postponed: AtomicBool,
     /// Set once a block has notes. Until then a free skips that lock.
     has_notes: AtomicBool,
     notes: Mutex<HashMap<usize, Notes>>,
     postponed: Postponed,
-    stream: IdleStream,
+    /// The imports that the program closed during a capture, when the pool could not wait for their uses.
+    pub postponed_closes: Mutex<Vec<usize>>,
+    /// The other devices that can reach the pool's pages.
+    peers: Mutex<BTreeSet<c_int>>,
 }
 
 impl Allocator {
@@ -83,7 +84,7 @@ impl Allocator {
         let options = settings::for_device(cuda::memory_info().ok()?.1)?;
         let is_primary = cuda::active_primary(device).ok()? == Some(context.handle);
         // Allocations in a green context belong to its primary context and outlive it, so the driver makes them.
-        let pool = if !is_primary && current_is_green().ok()? { None } else { create_pool(device) };
+        let pool = if !is_primary && current_is_green().ok()? { None } else { open_pool(device, is_primary) };
         Some(Self {
             context,
             context_id,
@@ -92,28 +93,29 @@ impl Allocator {
             options,
             is_pooled: pool.is_some(),
             whole: WholeBlocks::new(context.handle, context_id, options.limit, options.max_idle),
-            trims_fence: options.free_waits == 0 || pool.as_ref().is_some_and(Pool::has_checks),
+            maps_pages: pool.as_ref().is_some_and(Pool::maps_pages),
             pool: RwLock::new(pool),
             is_full: false.into(),
             has_failed: false.into(),
-            has_unwaited_frees: false.into(),
             has_postponed: false.into(),
             has_notes: false.into(),
             notes: Mutex::default(),
             postponed: Postponed::default(),
-            stream: IdleStream::default(),
+            postponed_closes: Mutex::default(),
+            peers: Mutex::default(),
         })
     }
 
     /// Runs `work` unless the pool is closed. The read is recursive, because a plain one would queue behind `close`,
     /// which may be waiting for a free whose GPU work waits for this thread.
-    fn with_pool<T>(&self, work: impl FnOnce(&Pool) -> T) -> Option<T> {
+    #[inline]
+    pub fn with_pool<T>(&self, work: impl FnOnce(&Pool) -> T) -> Option<T> {
         self.pool.read_recursive().as_ref().map(work)
     }
 
     /// Makes our context current during a call that frees or waits. Otherwise the pool would remember the caller's
     /// context, and go on waiting for it without knowing when it ends.
-    fn with_pool_in_context<T>(&self, work: impl FnOnce(&Pool) -> T) -> Option<T> {
+    pub fn with_pool_in_context<T>(&self, work: impl FnOnce(&Pool) -> T) -> Option<T> {
         self.with_pool(|pool| cuda::within_if_possible(self.context.handle, || work(pool)))
     }
 
@@ -136,12 +138,16 @@ impl Allocator {
 
     /// Has the pool report damage to its guard bytes, which it cannot read once the context has ended.
     pub fn check(&self, _: &NoCapture) {
-        self.with_pool_in_context(Pool::has_checks);
+        self.with_pool_in_context(Pool::run_checks);
     }
 
     pub fn serves(&self, size: usize) -> bool {
         let passed_through = self.options.pass_through_min..=self.options.pass_through_max;
         self.is_pooled && !passed_through.contains(&size) && !self.has_failed.load(Relaxed)
+    }
+
+    pub fn serves_in_stream_order(&self, size: usize) -> bool {
+        self.options.stream_ordered != 0 && self.maps_pages && self.serves(size) && !self.wants_whole_blocks()
     }
 
     pub fn has_limit(&self, memory: Memory) -> bool {
@@ -163,29 +169,45 @@ impl Allocator {
         self.with_pool(allocate).unwrap_or(Err(Failure::Other))
     }
 
-    /// Frees a block of the pool. `stream` must belong to our context, and `is_current` says that this is current.
-    pub fn free(
-        &self,
-        address: usize,
-        stream: Option<Stream>,
-        is_current: bool,
-        no_capture: &NoCapture,
-    ) -> Outcome {
-        if self.has_ever_postponed() {
-            if self.postponed.contains(address) {
-                return Err(INVALID_VALUE);
-            } else if stream.is_none() {
-                self.free_postponed(no_capture);
-            } else {
-                self.free_ready(POLLS, no_capture);
-            }
+    /// Our context must be current, and `stream` must belong to it.
+    #[inline]
+    pub fn allocate_on(&self, size: usize, stream: Stream, _: &NoCapture) -> Result<usize, Failure> {
+        self.with_pool(|pool| pool.allocate_on(size, stream)).unwrap_or(Err(Failure::Other))
+    }
+
+    /// The order of a `cudaFree`.
+    fn plain_order(&self) -> Order {
+        if self.options.free_waits == 0 { Order::Fence } else { Order::Wait }
+    }
+
+    /// Frees a block as `cudaFree` does, and the postponed blocks too. `is_current` says that our context is current.
+    pub fn free_plain(&self, address: usize, is_current: bool, no_capture: &NoCapture) -> Outcome {
+        if self.has_postponed_besides(address)? {
+            self.free_postponed(no_capture);
         }
+        self.give_back(address, self.plain_order(), is_current)
+    }
+
+    /// Like `free_plain`, but waits for nothing, and frees only postponed blocks whose fences have passed.
+    #[inline]
+    pub fn free(&self, address: usize, order: Order, is_current: bool, no_capture: &NoCapture) -> Outcome {
+        if self.has_postponed_besides(address)? {
+            self.free_ready(POLLS, no_capture);
+        }
+        self.give_back(address, order, is_current)
+    }
+
+    /// Returns whether there may be postponed blocks. Fails if `address` is one, because this free is then its second.
+    fn has_postponed_besides(&self, address: usize) -> Outcome<bool> {
+        let has_postponed = self.has_ever_postponed();
+        if has_postponed && self.postponed.contains(address) { Err(INVALID_VALUE) } else { Ok(has_postponed) }
+    }
+
+    #[inline]
+    fn give_back(&self, address: usize, order: Order, is_current: bool) -> Outcome {
         self.drop_notes(address);
-        let free = |pool: &Pool| pool.free(address, stream);
+        let free = |pool: &Pool| pool.free(address, order);
         let result = if is_current { self.with_pool(free) } else { self.with_pool_in_context(free) };
-        if stream.is_some() {
-            self.has_unwaited_frees.store(true, Relaxed);
-        }
         match result {
             Some(Ok(())) => Ok(()),
             Some(Err(Failure::InvalidPointer)) | None => Err(INVALID_VALUE),
@@ -239,20 +261,18 @@ impl Allocator {
     fn free_postponed(&self, _: &NoCapture) {
         let is_done = |user: &Context| cuda::unless_fatal(user.synchronize()).is_ok();
         let wait = |users| self.with_freeing_contexts(users).iter().all(is_done);
-        self.postponed.release(wait, |address| self.release(address, |pool| pool.free(address, None)));
+        self.postponed.release(wait, |address| self.release(address, self.plain_order()));
     }
 
     /// Frees the postponed blocks whose fences have passed, and returns whether there were any.
     fn free_ready(&self, patience: usize, _: &NoCapture) -> bool {
-        let idle = || self.stream.get(self.context.handle).ok_or(Failure::Other);
-        let free = |address| self.release(address, |pool| pool.free_unused(address, idle()?));
-        self.postponed.release_ready(patience, free)
+        self.postponed.release_ready(patience, |address| self.release(address, Order::Idle))
     }
 
     /// Gives a postponed block to the pool. Returns false if the block must stay postponed.
-    fn release(&self, address: usize, free: impl FnOnce(&Pool) -> Result<(), Failure>) -> bool {
+    fn release(&self, address: usize, order: Order) -> bool {
         self.drop_notes(address);
-        self.with_pool_in_context(free) != Some(Err(Failure::Other))
+        self.with_pool_in_context(|pool| pool.free(address, order)) != Some(Err(Failure::Other))
     }
 
     /// Returns false if this certainly released nothing. After a trim the device counts as full.
@@ -288,23 +308,33 @@ impl Allocator {
         if let Some(no_capture) = no_capture {
             self.free_postponed(no_capture);
             self.postponed.await_releases();
-            self.has_unwaited_frees.store(false, Relaxed);
         }
         self.with_pool_in_context(|pool| {
             self.whole.trim();
-            if no_capture.is_some() || !(self.trims_fence || self.has_unwaited_frees.load(Relaxed)) {
-                pool.trim(Memory::Device);
-            }
+            if no_capture.is_some() { pool.trim(Memory::Device) } else { pool.trim_gently(0, false) }
         });
     }
 
-    /// Lets `device` reach the pool's pages. The driver does that itself for whole blocks.
-    pub fn open_to(&self, device: c_int) -> Outcome {
-        self.with_pool(|pool| pool.open_to(device)).unwrap_or(Ok(())).map_err(|failure| {
+    /// Returns the pool's free memory beyond `keep` bytes, but none that the GPU is still using.
+    pub fn trim_to(&self, keep: usize, no_capture: Option<&NoCapture>) {
+        no_capture.inspect(|no_capture| _ = self.free_ready(usize::MAX, no_capture));
+        self.with_pool_in_context(|pool| pool.trim_gently(keep, no_capture.is_some()));
+    }
+
+    /// Lets `device` reach the pool's pages, by `Pool::open_to` or `Pool::admit`. The driver does that itself for whole
+    /// blocks.
+    pub fn open_to(&self, device: c_int, open: fn(&Pool, c_int) -> Result<(), Failure>) -> Outcome {
+        self.with_pool(|pool| open(pool, device)).unwrap_or(Ok(())).map_err(|failure| {
             let (owner, reason) = (self.device, pool::last_error());
             process::say(&format!("device {device} cannot reach the pool of device {owner}: {reason}"));
             if failure == Failure::OutOfMemory { OUT_OF_MEMORY } else { UNKNOWN }
-        })
+        })?;
+        self.peers.lock().insert(device);
+        Ok(())
+    }
+
+    pub fn is_open_to(&self, device: c_int) -> bool {
+        device == self.device || self.peers.lock().contains(&device)
     }
 
     /// Returns the live block that contains `address`. The pool is asked only if `may_be_pooled` is true.
@@ -326,7 +356,8 @@ impl Allocator {
 
     fn drop_notes(&self, base: usize) {
         if self.has_notes.load(Relaxed) {
-            self.notes.lock().remove(&base);
+            let notes = self.notes.lock().remove(&base);
+            notes.and_then(|notes| notes.exported_size).inspect(|&size| ucx::report_free(base, size));
         }
     }
 
@@ -353,10 +384,10 @@ fn current_is_green() -> Outcome<bool> {
     }
 }
 
-fn create_pool(device: c_int) -> Option<Pool> {
+fn open_pool(device: c_int, is_primary: bool) -> Option<Pool> {
     static SAID: Once = Once::new();
     let complain = |_: &Failure| {
         process::say_once(&SAID, &format!("device {device} runs unpooled: {}", pool::last_error()));
     };
-    Pool::create(&settings::pool_text(device)?).inspect_err(complain).ok()
+    Pool::open(&settings::pool_text(device)?, is_primary).inspect_err(complain).ok()
 }

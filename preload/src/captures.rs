@@ -129,7 +129,7 @@ pub fn begin(stream: Stream, kind: Kind, real: impl Fn() -> Code) -> Code {
         return real();
     }
     open(1);
-    let context = cuda::context_of(stream.or(Stream::LEGACY)).ok();
+    let context = cuda::context_of(stream.or(Stream::LEGACY), cuda::driver().current()).ok();
     let code = real();
     if code == SUCCESS {
         Origin::new(stream, kind).record(context);

@@ -3,6 +3,7 @@
 use std::ffi::{CString, c_int};
 use std::ptr::NonNull;
 use std::sync::Once;
+use std::sync::atomic::{AtomicI32, Ordering::Relaxed};
 
 use gpuarena_gpu_sys::{self as sys, Code, Common, Contexts, Cuda, Handle, Names, Outcome, Stream, ask};
 
@@ -63,12 +64,30 @@ pub fn outside_host_functions(hook: impl FnOnce() -> Code) -> Code {
     if driver().is_in_host_function() { sys::NOT_PERMITTED } else { hook() }
 }
 
-/// Returns the context of any stream. A default stream belongs to the current context.
-pub fn context_of(stream: Stream) -> Outcome<Handle> {
+/// Returns the context of any stream. A default stream belongs to the `current` context.
+#[inline]
+pub fn context_of(stream: Stream, current: Option<Handle>) -> Outcome<Handle> {
     match stream {
-        Stream::LEGACY | Stream::PER_THREAD => driver().ask_current()?.ok_or(sys::INVALID_CONTEXT),
+        Stream::LEGACY | Stream::PER_THREAD => current.ok_or(sys::INVALID_CONTEXT),
         _ => driver().context_of(stream.0),
     }
+}
+
+/// Returns an attribute of the memory at `address`. It is zero for an address that the driver does not know.
+pub fn pointer_attribute(mut attribute: c_int, address: usize) -> Outcome<u64> {
+    // SAFETY: none of the attributes that we ask for is wider than 64 bits.
+    ask(|mut value: &mut u64| unsafe {
+        (driver().pointer_attributes)(1, &mut attribute, &mut value, address)
+    })
+}
+
+/// Returns zero until the driver has been initialised.
+pub fn device_count() -> c_int {
+    static COUNT: AtomicI32 = AtomicI32::new(0);
+    if COUNT.load(Relaxed) == 0 {
+        COUNT.store(ask(|count| (common().device_count)(count)).unwrap_or(0), Relaxed);
+    }
+    COUNT.load(Relaxed)
 }
 
 /// Returns the free and total bytes of the current device.
@@ -88,8 +107,7 @@ pub fn active_primary(device: c_int) -> Outcome<Option<Handle>> {
 
 /// Lists the primary contexts in use, and skips a device that the driver refuses to describe.
 pub fn active_primaries() -> impl Iterator<Item = Handle> {
-    let count = ask(|count| (common().device_count)(count)).unwrap_or(0);
-    (0..count).filter_map(|device| active_primary(device).ok()?)
+    (0..device_count()).filter_map(|device| active_primary(device).ok()?)
 }
 
 /// Returns a number that tells this context from an earlier one with the same handle. Before CUDA 12 it is always 0.

@@ -2,7 +2,7 @@
 //! which it uses only through the C ABI.
 //!
 //! A *hook* is our replacement for a function of the driver. Many functions here take a closure named `real`, which
-//! makes the program's original call to the driver.
+//! makes the program's original call to the driver. A *pool* is gpuarena's, and a *mempool* is a `CUmemoryPool`.
 //!
 //! A module uses only those declared before it. The blank lines keep rustfmt from sorting them.
 
@@ -34,9 +34,17 @@ mod postponed;
 
 mod whole;
 
+mod ucx;
+
 mod allocator;
 
 mod contexts;
+
+mod mempools;
+
+mod mempool_stats;
+
+mod ledger;
 
 mod waits;
 
@@ -49,6 +57,14 @@ mod lifecycle;
 mod primaries;
 
 mod memory;
+
+mod stream_ordered;
+
+mod frees;
+
+mod copies;
+
+mod ipc;
 
 mod queries;
 

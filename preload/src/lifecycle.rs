@@ -13,16 +13,21 @@ use crate::context::Others;
 use crate::contexts::{self, Entry};
 use crate::pool::Memory;
 use crate::summary::{self, Peaks};
-use crate::{cuda, peers, process, settings, waits};
+use crate::{cuda, ledger, mempools, peers, process, settings, waits};
 
 /// How long an allocation waits for another thread that is creating a pool.
 const PATIENCE: Duration = Duration::from_secs(1);
 
 /// Returns the allocator of the current context, and creates it on first use.
 pub fn current_allocator(no_capture: &NoCapture) -> Option<&'static Allocator> {
+    allocator_of(cuda::driver().current()?, no_capture)
+}
+
+/// Like `current_allocator`, for a caller that knows the `handle` of the current context.
+#[inline]
+pub fn allocator_of(handle: Handle, no_capture: &NoCapture) -> Option<&'static Allocator> {
     static CREATING: Mutex<()> = Mutex::new(());
     static IS_STALLED: AtomicBool = AtomicBool::new(false);
-    let handle = cuda::driver().current()?;
     let id = cuda::context_id(handle).ok()?;
     let existing =
         || contexts::allocators().find(|known| known.context.handle == handle && known.context_id == id);
@@ -50,6 +55,7 @@ fn create_allocator(entry: &'static Entry, id: u64, no_capture: &NoCapture) -> O
     }
     let allocator = Box::leak(Box::new(Allocator::new(&entry.context, id, no_capture)?));
     peers::open_and_publish(entry, allocator);
+    _ = mempools::apply(allocator.device);
 
     // This is registered after the library's exit handler and the CUDA runtime's, so it runs before both.
     extern "C" fn at_exit() {
@@ -79,8 +85,8 @@ pub fn end(entry: &Entry, ending: impl FnOnce() -> Code) -> Code {
     release_memory(entry, ending)
 }
 
-/// Calls `ending`, and then destroys the context's pool, whose mapped pages would outlive the context. Other threads
-/// cannot use the pool during `ending`. If that fails, nothing changes.
+/// Calls `ending`, and then closes the context's pool, whose mapped pages would outlive the context. Only the
+/// stream-ordered blocks stay. Other threads cannot use the pool during `ending`. If that fails, nothing changes.
 pub fn release_memory(entry: &Entry, ending: impl FnOnce() -> Code) -> Code {
     record_peaks();
     let allocator = entry.allocator.get();
@@ -91,7 +97,9 @@ pub fn release_memory(entry: &Entry, ending: impl FnOnce() -> Code) -> Code {
         return code;
     }
     forget(entry);
-    pool.into_iter().for_each(|pool| waits::between_resets(|| drop(pool)));
+    if let Some((allocator, pool)) = allocator.zip(pool) {
+        waits::between_resets(|| ledger::outlive(allocator, |survivors| pool.close(survivors)));
+    }
     allocator.inspect(|allocator| allocator.clear());
     code
 }

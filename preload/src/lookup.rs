@@ -34,7 +34,7 @@ impl Hook {
     }
 
     fn is_per_thread(&self) -> bool {
-        self.name.to_bytes().ends_with(b"_ptsz")
+        [b"_ptsz", b"_ptds"].iter().any(|&suffix| self.name.to_bytes().ends_with(suffix))
     }
 }
 

@@ -6,6 +6,7 @@ use parking_lot::Mutex;
 use crate::allocator::Allocator;
 use crate::context::Peer;
 use crate::contexts::{self, Entry, resolve_green};
+use crate::pool::Pool;
 use crate::{cuda, process, shortage};
 
 /// Held while a peer or an allocator is added, so that every pool is opened to every peer.
@@ -23,7 +24,7 @@ pub fn enable(owner: Handle, real: impl Fn() -> Code) -> Outcome {
         (contexts::find_or_add(resolve_green(owner)), &contexts::find_or_add(peer).context);
     let _adding = ADDING.lock();
     owner.context.change_others(|others| others.peers.push(Peer { context, device, is_primary }));
-    owner.allocator.get().map_or(Ok(()), |allocator| allocator.open_to(device))
+    owner.allocator.get().map_or(Ok(()), |allocator| allocator.open_to(device, Pool::open_to))
 }
 
 /// Forgets the current context as a peer of `owner`, because opening a later pool to it would enable its access again.
@@ -41,9 +42,10 @@ pub fn disable(owner: Handle) {
 /// Opens a new allocator's pool to the peers that its context already has, and then puts the allocator to use.
 pub fn open_and_publish(entry: &Entry, allocator: &'static Allocator) {
     let _adding = ADDING.lock();
-    if entry.context.others().peers.iter().any(|peer| allocator.open_to(peer.device).is_err()) {
+    if entry.context.others().peers.iter().any(|peer| allocator.open_to(peer.device, Pool::open_to).is_err())
+    {
         // Without a pool, the context's blocks come from the driver, and the peer can reach those.
-        drop(allocator.close());
+        allocator.close().into_iter().for_each(|pool| pool.close(&[]));
     }
     entry.allocator.set(Some(allocator));
 }

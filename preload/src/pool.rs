@@ -1,12 +1,12 @@
 //! A safe wrapper for the part of gpuarena's C ABI that the preload uses.
 
 use std::ffi::{CStr, c_char, c_int, c_void};
-use std::ptr::without_provenance_mut;
 
 use gpuarena_abi::*;
 use gpuarena_gpu_sys::Stream;
 
 pub type Options = gpuarena_preload_options;
+pub type IpcHandle = gpuarena_ipc_handle;
 
 /// The values are the ABI's request flags.
 #[repr(u32)]
@@ -23,6 +23,19 @@ pub enum Failure {
     Other,
 }
 
+/// How a free is ordered against the GPU's work.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Order {
+    /// The host waits for every stream.
+    Wait,
+    /// The host goes on, and the block waits for every stream.
+    Fence,
+    /// The block waits for this stream, which belongs to the pool's context.
+    Stream(Stream),
+    /// No work uses the block any more.
+    Idle,
+}
+
 /// A block as the program allocated it.
 #[derive(Clone, Copy)]
 pub struct Block {
@@ -33,7 +46,7 @@ pub struct Block {
     pub is_whole: bool,
 }
 
-/// Owns a `gpuarena_pool *`. Dropping it also frees the pool's live blocks.
+/// The preload's use of a `gpuarena_pool *`, which linked code may share. `close` ends it.
 pub struct Pool(usize);
 
 type Status = gpuarena_status;
@@ -48,16 +61,46 @@ unsafe extern "C" {
         device_bytes: usize,
         options: &mut Options,
     ) -> Status;
-    fn gpuarena_pool_create(text: *const c_char, pool: &mut usize) -> Status;
-    fn gpuarena_pool_destroy(pool: usize) -> Status;
+    fn gpuarena_preload_open(text: *const c_char, is_primary: c_int, pool: &mut usize) -> Status;
+    fn gpuarena_preload_close(pool: usize, survivors: *const usize, count: usize) -> Status;
+    safe fn gpuarena_preload_free_survivor(address: usize) -> Status;
+    fn gpuarena_preload_free(pool: usize, address: usize, waits: c_int) -> Status;
+    fn gpuarena_preload_trim(pool: usize, keep_bytes: usize, may_fence: c_int) -> Status;
+    fn gpuarena_preload_set_max_idle(pool: usize, bytes: usize) -> Status;
+    fn gpuarena_preload_admit_peer(pool: usize, device: c_int) -> Status;
+    fn gpuarena_allocate(pool: usize, size: usize, stream: Stream, address: &mut usize) -> Status;
     fn gpuarena_allocate_ex(pool: usize, request: &gpuarena_request, address: &mut usize) -> Status;
-    fn gpuarena_deallocate(pool: usize, address: usize, stream: *mut c_void) -> Status;
-    fn gpuarena_register_stream(pool: usize, stream: Stream) -> Status;
+    fn gpuarena_deallocate(pool: usize, address: usize, stream: Stream) -> Status;
+    fn gpuarena_deallocate_idle(pool: usize, address: usize) -> Status;
     fn gpuarena_trim_memory(pool: usize, flags: u32, keep_bytes: usize) -> Status;
     fn gpuarena_check(pool: usize, faults: &mut u64) -> Status;
     fn gpuarena_enable_peer_access(pool: usize, device: c_int) -> Status;
     fn gpuarena_get_stats(pool: usize, flags: u32, stats: &mut gpuarena_stats) -> Status;
+    fn gpuarena_get_pool_info(pool: usize, info: &mut gpuarena_pool_info) -> Status;
     fn gpuarena_get_block_info(pool: usize, address: usize, info: &mut gpuarena_block_info) -> Status;
+    fn gpuarena_get_block_id(pool: usize, address: usize, id: &mut u64) -> Status;
+    fn gpuarena_export(
+        pool: usize,
+        address: usize,
+        handle: &mut IpcHandle,
+        offset: Option<&mut usize>,
+    ) -> Status;
+    safe fn gpuarena_is_ipc_handle(handle: &IpcHandle) -> c_int;
+    fn gpuarena_import(
+        pool: usize,
+        handle: &IpcHandle,
+        flags: u32,
+        address: &mut usize,
+        size: Option<&mut usize>,
+    ) -> Status;
+    fn gpuarena_find_import(
+        pool: usize,
+        address: usize,
+        base: &mut usize,
+        size: &mut usize,
+        id: &mut u64,
+    ) -> Status;
+    fn gpuarena_close_import(pool: usize, address: usize) -> Status;
     fn gpuarena_holds(pool: usize, address: usize, held: &mut c_int) -> Status;
 }
 
@@ -101,12 +144,44 @@ pub fn any_has_block(address: usize) -> bool {
     gpuarena_pool_of(address, &mut 0) == GPUARENA_OK
 }
 
+/// Whether the bytes are, or were before some damage, a handle from `Pool::export`.
+pub fn is_our_handle(handle: &IpcHandle) -> bool {
+    gpuarena_is_ipc_handle(handle) != 0
+}
+
+/// Frees a block that `Pool::close` has spared. No GPU work may use it any more.
+pub fn free_survivor(address: usize) {
+    gpuarena_preload_free_survivor(address);
+}
+
 impl Pool {
-    /// The pool binds to the current context.
-    pub fn create(options: &CStr) -> Result<Self, Failure> {
+    /// The pool binds to the current context. If that `is_primary`, it is also the default pool of linked code.
+    pub fn open(options: &CStr, is_primary: bool) -> Result<Self, Failure> {
         let mut pool = 0;
         // SAFETY: the text ends in NUL.
-        check(unsafe { gpuarena_pool_create(options.as_ptr(), &mut pool) }).map(|()| Self(pool))
+        check(unsafe { gpuarena_preload_open(options.as_ptr(), is_primary.into(), &mut pool) })
+            .map(|()| Self(pool))
+    }
+
+    /// Once the context has ended, this frees all of the pool's blocks but the `survivors`.
+    pub fn close(self, survivors: &[usize]) {
+        // SAFETY: this is our last use of the handle, and the pointer and length are those of a slice.
+        unsafe { gpuarena_preload_close(self.0, survivors.as_ptr(), survivors.len()) };
+    }
+
+    /// Whether device memory is in mapped pages, and not in slabs.
+    pub fn maps_pages(&self) -> bool {
+        let mut info = sized!(gpuarena_pool_info);
+        // SAFETY: the pool lives as long as `self`. A failure leaves zeros.
+        unsafe { gpuarena_get_pool_info(self.0, &mut info) };
+        info.capabilities & GPUARENA_HAS_VIRTUAL_MEMORY != 0
+    }
+
+    #[inline]
+    pub fn allocate_on(&self, size: usize, stream: Stream) -> Result<usize, Failure> {
+        let mut address = 0;
+        // SAFETY: the pool lives as long as `self`.
+        check(unsafe { gpuarena_allocate(self.0, size, stream, &mut address) }).map(|()| address)
     }
 
     pub fn allocate(&self, size: usize, alignment: usize, memory: Memory) -> Result<usize, Failure> {
@@ -117,18 +192,18 @@ impl Pool {
         check(unsafe { gpuarena_allocate_ex(self.0, &request, &mut address) }).map(|()| address)
     }
 
-    pub fn free(&self, address: usize, stream: Option<Stream>) -> Result<(), Failure> {
-        let stream = stream.map_or(GPUARENA_NO_STREAM, |stream| without_provenance_mut(stream.0));
+    #[inline]
+    pub fn free(&self, address: usize, order: Order) -> Result<(), Failure> {
         // SAFETY: the pool lives as long as `self`, and the library checks the address.
-        check(unsafe { gpuarena_deallocate(self.0, address, stream) })
-    }
-
-    /// Frees a block that no work uses, on a stream that has no work. The stream is registered, so that the pool can
-    /// reuse the block after fencing that stream alone, and never the whole context.
-    pub fn free_unused(&self, address: usize, idle: Stream) -> Result<(), Failure> {
-        // SAFETY: the pool lives as long as `self`, and the stream as long as the pool's context.
-        check(unsafe { gpuarena_register_stream(self.0, idle) })?;
-        self.free(address, Some(idle))
+        check(unsafe {
+            match order {
+                Order::Stream(stream) => gpuarena_deallocate(self.0, address, stream),
+                Order::Idle => gpuarena_deallocate_idle(self.0, address),
+                Order::Wait | Order::Fence => {
+                    gpuarena_preload_free(self.0, address, (order == Order::Wait).into())
+                }
+            }
+        })
     }
 
     /// A failure is ignored, because it only leaves the memory cached.
@@ -137,10 +212,27 @@ impl Pool {
         unsafe { gpuarena_trim_memory(self.0, memory as u32, 0) };
     }
 
-    /// Whether guard bytes, poison or another check is on. If so, this runs the checks, which waits for the context.
-    pub fn has_checks(&self) -> bool {
+    /// Trims device memory, and waits at most briefly for the GPU. Without `may_fence` it spoils no capture.
+    pub fn trim_gently(&self, keep: usize, may_fence: bool) {
         // SAFETY: the pool lives as long as `self`.
-        unsafe { gpuarena_check(self.0, &mut 0) != GPUARENA_UNSUPPORTED }
+        unsafe { gpuarena_preload_trim(self.0, keep, may_fence.into()) };
+    }
+
+    pub fn set_max_idle(&self, bytes: usize) {
+        // SAFETY: the pool lives as long as `self`.
+        unsafe { gpuarena_preload_set_max_idle(self.0, bytes) };
+    }
+
+    /// If guard bytes, poison or another check is on, this runs the checks, which waits for the context.
+    pub fn run_checks(&self) {
+        // SAFETY: the pool lives as long as `self`.
+        unsafe { gpuarena_check(self.0, &mut 0) };
+    }
+
+    /// Like `open_to`, but leaves the driver's own peer access as it is.
+    pub fn admit(&self, device: c_int) -> Result<(), Failure> {
+        // SAFETY: the pool lives as long as `self`.
+        check(unsafe { gpuarena_preload_admit_peer(self.0, device) })
     }
 
     pub fn open_to(&self, device: c_int) -> Result<(), Failure> {
@@ -164,18 +256,47 @@ impl Pool {
         Some(Block { base: info.base.addr(), size: info.size, memory, is_whole: false })
     }
 
+    /// Returns a number that only the live block or the import at `address` ever has.
+    pub fn id(&self, address: usize) -> Option<u64> {
+        let mut id = 0;
+        // SAFETY: the pool lives as long as `self`.
+        let of_block = check(unsafe { gpuarena_get_block_id(self.0, address, &mut id) });
+        of_block.ok().map(|()| id).or_else(|| Some(self.import_at(address)?.1))
+    }
+
+    pub fn export(&self, base: usize) -> Result<IpcHandle, Failure> {
+        let mut handle = IpcHandle { bytes: [0; 64] };
+        // SAFETY: the pool lives as long as `self`.
+        check(unsafe { gpuarena_export(self.0, base, &mut handle, None) }).map(|()| handle)
+    }
+
+    /// The import does not hold the block, because MPI's caches keep their mappings long after the exporter's free.
+    pub fn import(&self, handle: &IpcHandle) -> Result<usize, Failure> {
+        let mut address = 0;
+        // SAFETY: the pool lives as long as `self`.
+        check(unsafe { gpuarena_import(self.0, handle, GPUARENA_IMPORT_WEAK, &mut address, None) })
+            .map(|()| address)
+    }
+
+    /// Returns the open import that contains `address`, and its id.
+    pub fn import_at(&self, address: usize) -> Option<(Block, u64)> {
+        let (mut base, mut size, mut id) = (0, 0, 0);
+        // SAFETY: the pool lives as long as `self`.
+        check(unsafe { gpuarena_find_import(self.0, address, &mut base, &mut size, &mut id) }).ok()?;
+        Some((Block { base, size, memory: Memory::Device, is_whole: false }, id))
+    }
+
+    /// The last close waits for the whole context.
+    pub fn close_import(&self, base: usize) -> Result<(), Failure> {
+        // SAFETY: the pool lives as long as `self`.
+        check(unsafe { gpuarena_close_import(self.0, base) })
+    }
+
     /// Whether `address` is in the pool's memory, in a live block or not.
     pub fn holds(&self, address: usize) -> bool {
         let mut held = 0;
         // SAFETY: the pool lives as long as `self`.
         unsafe { gpuarena_holds(self.0, address, &mut held) };
         held != 0
-    }
-}
-
-impl Drop for Pool {
-    fn drop(&mut self) {
-        // SAFETY: this is the last use of the handle.
-        unsafe { gpuarena_pool_destroy(self.0) };
     }
 }

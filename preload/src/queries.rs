@@ -2,18 +2,22 @@
 //! answers about its blocks.
 
 use std::ffi::{c_int, c_uint, c_void};
-use std::sync::Once;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-use gpuarena_gpu_sys::{self as sys, Code, Contexts};
+use gpuarena_gpu_sys::{self as sys, Code, Contexts, Outcome, ask};
 
 use crate::allocator::Allocator;
-use crate::memory::find_block;
+use crate::memory::{find_block, find_pooled};
 use crate::pool::{Block, Memory};
-use crate::{contexts, cuda, process, settings};
+use crate::{contexts, cuda, ipc, ledger, process, settings};
 
-fn find_pooled(address: usize, memory: Memory) -> Option<(&'static Allocator, Block)> {
-    find_block(address).filter(|(_, block)| !block.is_whole && block.memory == memory)
+/// Returns the block or the import of ours that contains `address`.
+fn find(address: usize) -> Option<(&'static Allocator, Block)> {
+    find_block(address).or_else(|| ipc::find_import(address))
+}
+
+/// Like `find`, but only for device memory that is not an allocation of the driver's.
+fn find_in_pages(address: usize) -> Option<&'static Allocator> {
+    find(address).filter(|(_, block)| !block.is_whole && block.memory == Memory::Device).map(|found| found.0)
 }
 
 /// Turns the driver's free bytes into those that the program can still allocate.
@@ -32,7 +36,7 @@ pub fn correct_free_bytes(free: &mut usize, total: Option<usize>) {
 }
 
 pub fn address_range(base: Option<&mut usize>, size: Option<&mut usize>, address: usize) -> Option<Code> {
-    let (_, block) = find_block(address)?;
+    let (_, block) = find(address)?;
     for (result, value) in [(base, block.base), (size, block.size)] {
         if let Some(result) = result {
             *result = value;
@@ -51,24 +55,28 @@ pub unsafe fn correct_attributes(
     results: *const *mut c_void,
     address: usize,
 ) {
-    /// Our buffer ids start far above the driver's, which count from 1.
-    static NEXT_ID: AtomicU64 = AtomicU64::new(1 << 62);
-    let Some((allocator, block)) = find_block(address) else { return };
+    let Some((allocator, block)) = find(address) else { return };
+    let is_in_pages = !block.is_whole && block.memory == Memory::Device;
     for index in 0..count as usize {
         // SAFETY: the caller's promise.
         let (attribute, result) = unsafe { (*attributes.add(index), *results.add(index)) };
         let word = match attribute {
             _ if result.is_null() => continue,
+            sys::OWNING_CONTEXT if ledger::get(block.base).is_some() => 0,
+            sys::OWNING_MEMPOOL => ledger::get(block.base).map_or(0, |record| record.mempool.handle as u64),
             sys::OWNING_CONTEXT => allocator.context.handle.0 as u64,
             sys::RANGE_START => block.base as u64,
             sys::RANGE_SIZE => block.size as u64,
             // A whole block keeps the driver's id, so that its cached RDMA registration stays valid.
-            sys::BUFFER_ID if !block.is_whole => allocator.with_notes(block.base, |notes| {
-                *notes.buffer_id.get_or_insert_with(|| NEXT_ID.fetch_add(1, Relaxed))
-            }),
-            sys::IS_LEGACY_IPC_CAPABLE if !block.is_whole => {
-                // SAFETY: the driver wrote 0 or 1, so clearing the low byte is right for a bool and for an int.
-                unsafe { result.cast::<u8>().write(0) };
+            sys::BUFFER_ID if !block.is_whole => {
+                let Some(id) = allocator.with_pool(|pool| pool.id(block.base)).flatten() else { continue };
+                id
+            }
+            // NCCL and UCX then treat the block as one from `cudaMalloc`, and never ask for its pages.
+            sys::IS_LEGACY_IPC_CAPABLE | sys::SYNC_MEMOPS if is_in_pages => {
+                let is_set = attribute == sys::IS_LEGACY_IPC_CAPABLE || syncs_memops(allocator);
+                // SAFETY: the driver wrote 0 or 1, so changing the low byte is right for a bool and for an int.
+                unsafe { *result.cast::<u8>() |= u8::from(is_set) };
                 continue;
             }
             _ => continue,
@@ -78,10 +86,12 @@ pub unsafe fn correct_attributes(
     }
 }
 
-/// Whether we can answer a query that the driver failed. Some drivers fail when asked for the context of a mapped
-/// page, which has none.
+/// Whether we can answer a query that the driver failed. Some drivers fail when asked for the context or the
+/// mempool of a mapped page, which has neither.
 pub fn knows_better(failure: Code, attribute: c_int, address: usize) -> bool {
-    failure != sys::NOT_PERMITTED && attribute == sys::OWNING_CONTEXT && find_block(address).is_some()
+    failure != sys::NOT_PERMITTED
+        && matches!(attribute, sys::OWNING_CONTEXT | sys::OWNING_MEMPOOL)
+        && find(address).is_some()
 }
 
 /// Our pinned memory is all portable, but the program is told what it asked for.
@@ -93,20 +103,33 @@ pub fn correct_host_flags(flags: &mut c_uint, address: usize) {
     }
 }
 
-/// Refuses to export a pooled block. The driver cannot export mapped pages, and for a slice of a slab it would
-/// export the wrong bytes.
-pub fn refuse_export(address: usize) -> Option<Code> {
-    static SAID: Once = Once::new();
-    find_pooled(address, Memory::Device)?;
-    process::say_once(
-        &SAID,
-        "a pooled block cannot be exported for IPC; add whole_blocks=true to GPUARENA_OPTIONS, \
-         or use gpuarena run --whole-blocks",
-    );
-    Some(sys::NOT_SUPPORTED)
-}
-
 /// Refuses as the driver does for its own blocks. The handle would be that of a page, which other blocks share.
 pub fn refuse_page_handle(address: usize) -> Option<Code> {
-    find_pooled(address, Memory::Device).map(|_| sys::INVALID_VALUE)
+    find_in_pages(address).map(|_| sys::INVALID_VALUE)
+}
+
+fn context_flags() -> Outcome<u32> {
+    let get = cuda::driver().get_flags.ok_or(sys::NOT_SUPPORTED)?;
+    ask(|flags| get(flags))
+}
+
+fn syncs_memops(allocator: &Allocator) -> bool {
+    let flags = cuda::within(allocator.context.handle, context_flags);
+    flags.is_ok_and(|flags| flags & sys::CONTEXT_SYNC_MEMOPS != 0)
+}
+
+/// Sets an attribute that the driver has refused for mapped pages. MPI needs `SYNC_MEMOPS`, which a context can also have
+/// for all of its memory. That is only stricter, so it is never turned off. Returns `None` for any other refusal.
+///
+/// # Safety
+/// `value` is null or points to the attribute.
+pub unsafe fn set_refused_attribute(value: *const c_void, attribute: c_int, address: usize) -> Option<Code> {
+    let allocator = find_in_pages(address).filter(|_| attribute == sys::SYNC_MEMOPS)?;
+    // SAFETY: the caller's promise. The low byte tells a bool or an int.
+    if *unsafe { value.cast::<u8>().as_ref() }? == 0 {
+        return Some(sys::SUCCESS);
+    }
+    let set = cuda::driver().set_flags?;
+    let turn_on = || set(context_flags()? | sys::CONTEXT_SYNC_MEMOPS).outcome();
+    Some(Code::of(cuda::within(allocator.context.handle, turn_on)))
 }

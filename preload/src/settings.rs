@@ -33,6 +33,11 @@ pub fn for_device(total_bytes: usize) -> Option<Options> {
     pool::read_options(&CString::new(text()?).ok()?, total_bytes).ok()
 }
 
+/// Whether the variable sets `max_idle`. Release thresholds change only our default.
+pub fn caps_idle() -> bool {
+    pool::read_options(c"", 0).is_ok_and(|options| options.max_idle != usize::MAX)
+}
+
 /// Returns the options for a pool. The program has chosen the backend and the device, whatever the variable says.
 pub fn pool_text(device: c_int) -> Option<CString> {
     CString::new(format!("{},backend=cuda,device={device}", text()?)).ok()

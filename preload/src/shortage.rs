@@ -5,7 +5,7 @@ use gpuarena_gpu_sys::{Code, Contexts, IS_INTEGRATED, OUT_OF_MEMORY};
 use crate::allocator::{Allocator, Effort};
 use crate::captures::NoCapture;
 use crate::pool::Memory;
-use crate::{contexts, cuda, process};
+use crate::{contexts, cuda, mempools, process};
 
 /// Calls `attempt`. While it returns `shortage`, makes room with the next greater effort and calls it again, so the
 /// GPU is waited for only if that is needed. `held` is the caller's `NoCapture`, if it has one.
@@ -39,9 +39,14 @@ fn make_room_until(held: Option<&NoCapture>, memory: Memory, is_enough: &mut dyn
     let pinned = (memory == Memory::Pinned || shares_ram).then_some(Effort::Pinned);
     for allocators in [near, far] {
         for effort in [Effort::Collect, Effort::Trim, Effort::Wait].into_iter().chain(pinned) {
-            let make_room = |allocator: &&&Allocator| match held {
-                Some(_) => allocator.make_room(effort, held),
-                None => allocator.make_room(effort, NoCapture::after_pauses().as_ref()),
+            let make_room = |allocator: &&&Allocator| {
+                let own = if held.is_none() { NoCapture::after_pauses() } else { None };
+                let no_capture = held.or(own.as_ref());
+                let may_have_room = allocator.make_room(effort, no_capture);
+                if let (Effort::Wait, Some(no_capture)) = (effort, no_capture) {
+                    mempools::trim_in_driver(allocator.device, no_capture);
+                }
+                may_have_room
             };
             if allocators.iter().filter(make_room).count() > 0 && is_enough() {
                 return;

@@ -10,7 +10,8 @@ function(driver_program name)
 endfunction()
 
 driver_program(preload_cases
-  contexts.cpp contract.cpp greens.cpp host_functions.cpp pooling.cpp primaries.cpp waits.cpp BUNDLE LINK harness)
+  contexts.cpp contract.cpp copies.cpp greens.cpp host_functions.cpp legacy_ipc.cpp linked.cpp pooling.cpp
+  primaries.cpp stream_ordered.cpp waits.cpp BUNDLE LINK harness)
 target_compile_definitions(preload_cases PRIVATE CUDA_ENABLE_DEPRECATED DRIVER_API)
 add_library(preload_replacements SHARED replacements.c)
 target_link_libraries(preload_replacements PRIVATE gpuarena_warnings dl)
@@ -26,7 +27,11 @@ target_link_libraries(preload_quota PRIVATE gpuarena_warnings dl -Wl,--no-as-nee
 target_include_directories(preload_quota SYSTEM PRIVATE ${CUDAToolkit_INCLUDE_DIRS})
 add_library(preload_constructor MODULE constructor.c)
 target_link_libraries(preload_constructor PRIVATE gpuarena_warnings)
-add_dependencies(preload_cases preload_constructor)
+add_library(preload_ucm SHARED ucm.c)
+target_link_libraries(preload_ucm PRIVATE gpuarena_warnings)
+set_target_properties(preload_ucm PROPERTIES
+  OUTPUT_NAME ucm SOVERSION 0 LIBRARY_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/standin/ucx")
+add_dependencies(preload_cases preload_constructor preload_ucm)
 add_dependencies(preload_client preload_neighbour preload_quota standin_cuda gpuarena_preload gpuarena_command)
 
 gpuarena_test(preload.process
@@ -52,11 +57,20 @@ target_compile_definitions(preload_loop_driver PRIVATE DRIVER_API)
 gpuarena_program(preload_sort programs/sort.cu STATIC_RUNTIME STANDALONE)
 gpuarena_program(preload_memory programs/memory.cpp CUDA STATIC_RUNTIME STANDALONE)
 gpuarena_program(preload_libraries programs/libraries.cpp CUDA STATIC_RUNTIME STANDALONE)
+gpuarena_program(preload_replay programs/replay.cpp "${PROJECT_SOURCE_DIR}/benches/scripts.cpp" CUDA STATIC_RUNTIME STANDALONE)
+target_include_directories(preload_replay PRIVATE "${PROJECT_SOURCE_DIR}")
+gpuarena_program(preload_rmm programs/rmm.cpp CUDA STANDALONE LINK rmm_26.10)
+# Only the bundle needs these two, which are slow to compile.
+set_target_properties(preload_replay preload_rmm PROPERTIES EXCLUDE_FROM_ALL ON)
 gpuarena_script(preload_compare.py programs/preload_framework.py)
 
-foreach(scenario loops libraries fill turns exchange contract host_functions)
+foreach(scenario loops libraries fill turns exchange contract host_functions replay async_clients)
   gpuarena_test(${scenario} "python3 bin/preload_compare.py ${scenario}" SUITE preload TIMEOUT 90)
 endforeach()
 gpuarena_test(whole_waits
   "gpuarena run --whole-blocks -- preload_cases 'whole_blocks_make_way*'" SUITE preload BUNDLE_ONLY)
 gpuarena_test(contexts "gpuarena run -- preload_cases 'pages_across_contexts*'" SUITE preload BUNDLE_ONLY)
+gpuarena_test(ipc "gpuarena run -- preload_cases 'pages_ipc*'" SUITE preload BUNDLE_ONLY)
+gpuarena_test(one_pool
+  "gpuarena run -- preload_cases 'pages_of_the_default_pool_serve*' 'pages_of_plain_calls*' 'pages_serve_async*'"
+  SUITE preload BUNDLE_ONLY)

@@ -77,7 +77,8 @@ int main(int argc, char **argv) {
     MUST(CALL(cuMemAlloc, "_v2", 3020, &last, 3 << 20));
     if (argc > 2) {
       CUipcMemHandle handle;
-      printf("%d ", CALL(cuIpcGetMemHandle, "", 4010, &handle, last));
+      MUST(CALL(cuIpcGetMemHandle, "", 4010, &handle, last));
+      printf("%s ", memcmp(&handle, "gpuaren", 7) == 0 ? "ours" : "driver");
       dlsym(dlopen(argv[2], RTLD_NOW), "getppid");
     }
   }

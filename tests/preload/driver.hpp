@@ -109,6 +109,13 @@ inline bool is_pooling() {
   return during == before || really_free_bytes() < during + MiB;
 }
 
+// The pool that has a live block at `address`, or null.
+inline gpuarena_pool *pool_of(CUdeviceptr address) {
+  gpuarena_pool *pool = nullptr;
+  gpuarena_pool_of(reinterpret_cast<void *>(address), &pool);
+  return pool;
+}
+
 inline int byte_at(CUdeviceptr address) {
   unsigned char byte = 0;
   CU(cuMemcpyDtoH(&byte, address, 1));

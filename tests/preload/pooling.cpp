@@ -96,9 +96,9 @@ CASE(pages_freed_on_anothers_stream_make_room_without_spoiling_a_global_capture)
   CU(create_pages_during_a_capture());
 }
 
-CASE(pages_with_a_check_on_stay_idle_rather_than_spoil_a_capture) {
+CASE(pages_with_a_check_on_make_room_without_spoiling_a_global_capture) {
   start_with("guard_bytes");
-  CHECK_EQ(create_pages_during_a_capture(), CUDA_ERROR_OUT_OF_MEMORY);
+  CU(create_pages_during_a_capture());
 }
 
 CASE(pages_get_a_last_check_when_their_context_ends) {
@@ -195,12 +195,13 @@ CASE(pages_and_a_pool_of_the_programs_inside_them_each_know_their_blocks) {
   for (int i = 0; i < 2; ++i) {
     gpuarena_pool *pool = nullptr, *found = nullptr;
     void *block = nullptr;
-    CUipcMemHandle handle;
+    unsigned long long id = 0;
     OK(gpuarena_pool_create_upstream("backend=cuda", &upstream, &pool));
     OK(gpuarena_allocate(pool, KiB, nullptr, &block));
     OK(gpuarena_pool_of(block, &found));
     CHECK_EQ(found, pool);
-    CHECK_EQ(cuIpcGetMemHandle(&handle, reinterpret_cast<CUdeviceptr>(block)), CUDA_ERROR_NOT_SUPPORTED);
+    CU(cuPointerGetAttribute(&id, CU_POINTER_ATTRIBUTE_BUFFER_ID, reinterpret_cast<CUdeviceptr>(block)));
+    CHECK_GE(id, 1ull << 62);
   }
 }
 
@@ -349,12 +350,6 @@ CASE(pages_do_not_give_their_handles_away) {
   start();
   CUmemGenericAllocationHandle page = 0;
   CHECK_EQ(cuMemRetainAllocationHandle(&page, reinterpret_cast<void *>(allocate(KiB))), CUDA_ERROR_INVALID_VALUE);
-}
-
-CASE(pages_are_never_exported_even_as_slices_of_a_slab) {
-  start_with("pages=slabs");
-  CUipcMemHandle handle;
-  for (int i = 0; i < 2; ++i) CHECK_EQ(cuIpcGetMemHandle(&handle, allocate(KiB)), CUDA_ERROR_NOT_SUPPORTED);
 }
 
 CASE(whole_blocks_are_reused_for_near_sizes_only_and_export_their_own_bytes) {

@@ -87,6 +87,7 @@ def compare(rows, all_pooled=False):
             print(f"{title} FAILED: {error}")
             failed.append(title)
     assert not failed, failed
+    return pairs
 
 
 def loops():
@@ -125,6 +126,48 @@ def libraries():
     compare(rows)
 
 
+def async_clients():
+    script = str(Path(__file__).with_name("preload_framework.py"))
+    rows = {"RMM": (["preload_rmm"], POOLED)}
+    for name in filter(importlib.util.find_spec, ("torch", "jax")):
+        rows[name] = ([sys.executable, script, f"{name}_async"], POOLED)
+    pairs = compare(rows)
+    figures = {
+        title: [{name: int(value) for name, value in program.lines["bytes"].items()} for program in pair]
+        for title, pair in pairs.items()
+        if title != "jax"
+    }
+    for title, (theirs, ours) in figures.items():
+        for name in theirs:
+            print(f"{title}, {name}: {theirs[name] / 2**20:.2f} MiB without, {ours[name] / 2**20:.2f} MiB with")
+    for title, (theirs, ours) in figures.items():
+        assert int(SUMMARY.search(pairs[title][1].finish())[1]) > 1000, "its own requests were not pooled"
+        for name in ("used", "peak used", "used after a trim"):
+            assert abs(ours[name] - theirs[name]) <= theirs[name] / 50, (title, name)
+        assert ours["used"] <= ours["reserved"] <= ours["peak reserved"] <= 1.5 * theirs["peak reserved"], title
+        assert ours["used after a trim"] <= ours["reserved after a trim"] < ours["reserved"], title
+
+
+def replay():
+    """One program runs at a time. We hold what the summary counts, which the program's own figure must match."""
+    print("trace, stream: ns a call without and with; MiB live, and held without and with")
+    for trace in sorted(Path("traces").glob("*.csv")):
+        for stream in ("default", "created"):
+            command = ["preload_replay", str(trace), stream]
+            plain = Program(command)
+            plain.finish()
+            # Counting the calls for a summary takes time, so a second run has none.
+            counted = Program(command, POOLED)
+            held = float(re.search(r"([\d.]+) MiB held", counted.summary(all_pooled=True))[1])
+            timed = Program(["gpuarena", "run", "--", *command])
+            timed.finish()
+            before, after = (float(program.lines["time"]["call"]) for program in (plain, timed))
+            live, theirs = (int(plain.lines["bytes"][name]) / 2**20 for name in ("live", "reserved"))
+            print(f"{trace.stem}, {stream}: {before:.0f} and {after:.0f}, {before / after:.1f}x", end="; ")
+            print(f"{live:.0f}, {theirs:.0f} and {held:.0f}", flush=True)
+            assert abs(int(counted.lines["bytes"]["reserved"]) / 2**20 - held) < 1, counted.lines
+
+
 def fill():
     plain = Program(["preload_memory", "fill"])
     plain.finish()
@@ -152,17 +195,23 @@ def turns():
 
 
 def exchange():
-    refused = Program(["preload_memory", "exchange"], POOLED)
-    programs = [Program(["preload_memory", "exchange", str(seed)], WHOLE) for seed in (0, 1)]
-    while None not in (messages := [program.wait() for program in programs]):
-        for program, message in zip(programs, reversed(messages)):
-            program.reply(message)
-    # One that ended early has the cause.
-    for program in sorted(programs, key=lambda program: program.message is not None):
-        print("whole blocks, right bytes both ways:", program.summary(all_pooled=True))
-    errors = refused.finish(status=1)
-    print("pooled blocks:", errors)
-    assert "whole_blocks=true" in errors and "cudaIpcGetMemHandle" in errors
+    modes = {"pooled": POOLED, "whole": WHOLE, "plain": None}
+    pairs = [("pooled", "pooled"), ("whole", "whole"), ("pooled", "whole"), ("whole", "plain"), ("pooled", "plain")]
+    for names in pairs:
+        programs = [Program(["preload_memory", "exchange", str(seed)], modes[names[seed]]) for seed in (0, 1)]
+        while None not in (messages := [program.wait() for program in programs]):
+            for program, message in zip(programs, reversed(messages)):
+                program.reply(message)
+        if names == ("pooled", "plain"):
+            errors = programs[1].finish(status=1)
+            programs[0].process.kill()
+            print("an importer without the preload:", errors)
+            assert "cudaIpcOpenMemHandle" in errors
+            continue
+        # One that ended early has the cause.
+        for program in sorted(programs, key=lambda program: program.message is not None):
+            program.finish()
+        print(" and ".join(names) + ": right bytes both ways")
 
 
 def case_commands(*modes):
@@ -205,5 +254,5 @@ if __name__ == "__main__":
     if not has_gpu():
         print("skipped: no GPU")
         sys.exit(SKIPPED)
-    scenarios = (loops, libraries, fill, turns, exchange, contract, host_functions)
+    scenarios = (loops, libraries, fill, turns, exchange, contract, host_functions, replay, async_clients)
     {scenario.__name__: scenario for scenario in scenarios}[sys.argv[1]]()

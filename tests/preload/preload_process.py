@@ -88,26 +88,21 @@ class Hooks(WithFolder):
     def test_bad_options_give_one_line_and_the_program_runs_unpooled(self):
         for options, cause in (("summary,limt=1G", '"limit"'), ("limit=lots", "not a size"), ("limit=\udcff", "UTF-8")):
             exports, errors = client("runtime", NEIGHBOUR, options=options)
-            self.assertEqual(exports, "0 0 0 ")
+            self.assertEqual(exports, "driver driver driver ")
             self.assertRegex(errors, f"^gpuarena: the program runs unpooled: GPUARENA_OPTIONS: .*{cause}.*\n$")
 
     def test_a_pool_that_cannot_be_made_gives_one_line_and_the_program_runs_unpooled(self):
         exports, errors = client("runtime", NEIGHBOUR, options="reserve=1P")
-        self.assertEqual(exports, "0 0 0 ")
+        self.assertEqual(exports, "driver driver driver ")
         self.assertRegex(errors, "^gpuarena: device 0 runs unpooled: .*\n$")
-
-    def test_an_export_of_a_pooled_block_fails_and_names_the_option(self):
-        exports, errors = client("runtime", NEIGHBOUR, options="")
-        self.assertEqual(exports, "801 801 801 ")
-        self.assertRegex(errors, "^gpuarena: .*whole_blocks=true.*\n$")
 
     def test_loading_mpi_or_ucx_chooses_whole_blocks_unless_told_not_to(self):
         for name, options, exports in (
-            ("libmpi.so.40", "", "801 0 0 "),
-            ("libucp-1a2b.so.0", "", "801 0 0 "),
-            ("libmpi.so.40", "whole_blocks=false", "801 801 801 "),
-            ("libmpir.so", "", "801 801 801 "),
-            ("libmpir.so", "whole_blocks", "0 0 0 "),
+            ("libmpi.so.40", "", "ours driver driver "),
+            ("libucp-1a2b.so.0", "", "ours driver driver "),
+            ("libmpi.so.40", "whole_blocks=false", "ours ours ours "),
+            ("libmpir.so", "", "ours ours ours "),
+            ("libmpir.so", "whole_blocks", "driver driver driver "),
         ):
             library = shutil.copy(NEIGHBOUR, self.folder / name)
             self.assertEqual(client("runtime", library, options=options)[0], exports, (name, options))

@@ -66,7 +66,6 @@ CASE(calls_that_run_out_of_memory_get_what_is_idle_and_are_made_again) {
   EXPECT_RETRY(cuGreenCtxStreamCreate, , 12050);
 
   EXPECT_RETRY(cuMemHostRegister, _v2, 6050);
-  EXPECT_RETRY(cuMemPoolCreate, , 11020);
   EXPECT_RETRY(cuMemPoolImportPointer, , 11020);
   EXPECT_RETRY(cuMemImportFromShareableHandle, , 10020);
   EXPECT_RETRY(cuIpcOpenMemHandle, , 4010);

@@ -80,6 +80,8 @@ void get_pointer_attributes(unsigned count, CUpointer_attribute *attributes, voi
       case CU_POINTER_ATTRIBUTE_IS_MANAGED: give(0u); break;
       case CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL: give(std::max(extent.device, 0)); break;
       case CU_POINTER_ATTRIBUTE_RANGE_START_ADDR: give(extent.start); break;
+      case CU_POINTER_ATTRIBUTE_IS_LEGACY_CUDA_IPC_CAPABLE: give(unsigned(extent.context && extent.device != on_host)); break;
+      case CU_POINTER_ATTRIBUTE_MEMPOOL_HANDLE: give(extent.mempool); break;
       case CU_POINTER_ATTRIBUTE_RANGE_SIZE: give(extent.size); break;
       default: throw invalid_value;
     }
@@ -222,8 +224,6 @@ ENTRY(cuMemAllocPitch, _v2, 3020, (CUdeviceptr *start, size_t *pitch, size_t wid
   return call(allocate_pitched, start, pitch, width, height);
 }
 ENTRY(cuMemFree, _v2, 3020, (CUdeviceptr start)) { return call(free_allocation, start); }
-STREAM_ENTRY(cuMemAllocAsync, , 11020, (CUdeviceptr *start, size_t size, [[maybe_unused]] CUstream stream),
-             allocate_async, start, size)
 STREAM_ENTRY(cuMemFreeAsync, , 11020, (CUdeviceptr start, CUstream stream), free_async, start, stream)
 ENTRY(cuMemHostAlloc, , 2020, (void **start, size_t size, unsigned flags)) {
   return call(allocate_pinned, start, size, flags);

@@ -1,4 +1,6 @@
 // The stand-in libcuda.so.1: what drivers have added since CUDA 11.4.
+#include <map>
+
 #include "cuda_entry.hpp"
 
 using namespace standin;
@@ -38,4 +40,12 @@ STREAM_ENTRY(cuStreamGetCaptureInfo, _v3, 12030,
 ENTRY(cuCtxSynchronize, _v2, 13000, (CUcontext context)) {
   auto synchronize = [](Handle context) { context ? wait_for_context(context) : synchronize_context(); };
   return call(synchronize, context);
+}
+
+static auto &context_flags = *new std::map<Handle, unsigned>;
+ENTRY(cuCtxGetFlags, , 7000, (unsigned *flags)) {
+  return call([](unsigned *flags) { *flags = context_flags[current_context()]; }, flags);
+}
+ENTRY(cuCtxSetFlags, , 12010, (unsigned flags)) {
+  return call([](unsigned flags) { context_flags[current_context()] = flags; }, flags);
 }

@@ -21,6 +21,12 @@ void get_page(Handle *page, Address address) {
   *page = find_extent(address)->page;
 }
 
+// Mapped pages refuse SYNC_MEMOPS.
+void set_pointer_attribute(Address address) {
+  require(find_extent(address), invalid_value);
+  require(!find_extent(address)->page, not_supported);
+}
+
 CUresult allocate_managed(CUdeviceptr *start, size_t size, unsigned) { return call(allocate, start, size); }
 CUresult newer_form() { return CUDA_ERROR_NOT_SUPPORTED; }
 
@@ -37,4 +43,7 @@ ENTRY(cuCtxDetach, , 2000, (CUcontext context)) { return call(detach, context); 
 ENTRY(cuCtxDisablePeerAccess, , 4000, (CUcontext owner)) { return call(disable_peer, owner); }
 ENTRY(cuMemRetainAllocationHandle, , 11000, (CUmemGenericAllocationHandle *page, void *address)) {
   return call(get_page, page, address);
+}
+ENTRY(cuPointerSetAttribute, , 6000, (const void *, CUpointer_attribute, CUdeviceptr address)) {
+  return call(set_pointer_attribute, address);
 }

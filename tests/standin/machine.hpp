@@ -163,6 +163,7 @@ struct Extent {
   uint64_t buffer_id;
   unsigned host_flags;
   unsigned open_to;  // a bit for each device that may use a page
+  Handle mempool = 0;  // of a stream-ordered allocation, which has no context
 };
 
 struct SharedAllocation {
@@ -176,7 +177,8 @@ size_t page_cache_bytes(int device);
 void get_memory_info(size_t *free, size_t *total);
 void allocate(Address *start, size_t size);
 void allocate_pinned(Address *start, size_t size, unsigned flags);
-void allocate_async(Address *start, size_t size);
+void allocate_async(Address *start, size_t size, int device, Handle mempool);
+size_t bytes_from(Handle mempool);
 void free_allocation(Address start);
 void free_pinned(Address start);
 void free_async(Address start, Handle stream);

@@ -81,18 +81,18 @@ void place(Address start, size_t size, int protection, int descriptor, size_t of
           out_of_memory);
 }
 
-Address add_allocation(size_t size, int device, unsigned flags, int descriptor, size_t offset) {
+Address add_allocation(size_t size, int device, unsigned flags, int descriptor, size_t offset,
+                       Handle context = current_context()) {
   Address start = take_addresses(whole_pages(size), page_size);
   place(start, whole_pages(size), PROT_READ | PROT_WRITE, descriptor, offset);
-  extents[start] = {start, size, device, current_context(), 0, ++last_id, flags, 0};
+  extents[start] = {start, size, device, context, 0, ++last_id, flags, 0};
   return start;
 }
 
-Address allocate_on(int device, size_t size, unsigned flags) {
-  current_context();
+Address allocate_on(int device, size_t size, unsigned flags, Handle context = current_context()) {
   require(size > 0, invalid_value);
   Piece piece = take(size, device);
-  Address start = add_allocation(size, device, flags, file(), piece.offset);
+  Address start = add_allocation(size, device, flags, file(), piece.offset, context);
   pieces[start] = piece;
   return start;
 }
@@ -121,7 +121,7 @@ void wait_and_free(Address start, bool is_pinned) {
   if (!start) return;
   require_allocation(start, is_pinned);
   forbid_during_capture();
-  wait_as_a_free(context);
+  if (!find_extent(start)->mempool) wait_as_a_free(context);
   remove_allocation(start);
 }
 
@@ -141,7 +141,8 @@ std::vector<Extent *> pages_in(Address start, size_t size) {
   return pages;
 }
 
-// Addresses that are not the machine's are pageable host memory, which only a copy may use.
+// Addresses that are not the machine's are pageable host memory, which only a copy may use. A copy also reaches the plain
+// allocations of a device that is no peer, but not its pages or its stream-ordered memory.
 void require_reachable(Address start, size_t size, Handle stream, bool may_be_pageable) {
   Handle context = 0;
   get_stream_context(stream, &context);
@@ -152,7 +153,7 @@ void require_reachable(Address start, size_t size, Handle stream, bool may_be_pa
   for (Address at = start; at < start + size;) {
     const Extent *extent = find_extent(at);
     require(extent, invalid_value);
-    bool is_near = extent->device == on_host || extent->device == device;
+    bool is_near = extent->device == on_host || extent->device == device || (may_be_pageable && extent->context);
     require(extent->page ? extent->open_to >> device & 1 : is_near || is_peer(context, extent->context), invalid_value);
     at = extent->start + extent->size;
   }
@@ -175,7 +176,15 @@ void get_memory_info(size_t *free, size_t *total) {
   if (total) *total = device_bytes();
 }
 
-void allocate_async(Address *start, size_t size) { *start = allocate_on(device_of(current_context()), size, 0); }
+void allocate_async(Address *start, size_t size, int device, Handle mempool) {
+  extents[ *start = allocate_on(device, size, 0, 0)].mempool = mempool;
+}
+
+size_t bytes_from(Handle mempool) {
+  size_t bytes = 0;
+  for (const auto &[start, extent] : extents) bytes += extent.mempool == mempool ? extent.size : 0;
+  return bytes;
+}
 
 // For tests: this thread's next plain allocation fails with one code, and its next pinned one with another.
 extern "C" [[gnu::visibility("default")]] int standin_fail_next_allocations(int plain, int pinned) {
@@ -187,7 +196,7 @@ extern "C" [[gnu::visibility("default")]] int standin_fail_next_allocations(int 
 void allocate(Address *start, size_t size) {
   forbid_during_capture();
   if (plain_failure) throw Error(std::exchange(plain_failure, 0));
-  allocate_async(start, size);
+  *start = allocate_on(device_of(current_context()), size, 0);
 }
 
 void allocate_pinned(Address *start, size_t size, unsigned flags) {

@@ -8,7 +8,8 @@ use std::process::{Command, Stdio};
 use super::hooks::{self, Hook};
 use super::{Shape, Signature};
 use crate::{
-    AccessDescriptor, Common, Cuda, Hip, MemoryLocation, PageProperties, Stream, UserObjects, VirtualMemory,
+    AccessDescriptor, Common, Copy2D, Copy3D, Cuda, Hip, MemPoolProperties, MemoryLocation, PageProperties,
+    Stream, UserObjects, VirtualMemory,
 };
 
 const SHAPES_IN_CPP: &str = "
@@ -28,9 +29,9 @@ template <class Result, class... Arguments> constexpr size_t result(Result (*)(A
 
 /// Makes the claims that our struct has the size of theirs, and that each `our_field = "their field"` has its offset.
 macro_rules! layout {
-    ($ours:ty, $theirs:expr, $($field:ident = $their_field:expr),*) => {
+    ($ours:ty, $theirs:expr, $($($field:ident).+ = $their_field:expr),*) => {
         [format!("sizeof({}) == {}", $theirs, size_of::<$ours>()),
-         $(format!("offsetof({}, {}) == {}", $theirs, $their_field, offset_of!($ours, $field))),*]
+         $(format!("offsetof({}, {}) == {}", $theirs, $their_field, offset_of!($ours, $($field).+))),*]
     };
 }
 
@@ -87,6 +88,7 @@ impl Headers {
             .collect();
         Self::new(&["cu", "CU"], preamble, &[], own)
             .with_hooks()
+            .with_hooks_layouts()
             .with_layouts("CU", "requestedHandleTypes")
             .with_stream("CU_STREAM_LEGACY", "(CUstream)0x", Stream::LEGACY)
             .with_stream("CU_STREAM_PER_THREAD", "(CUstream)0x", Stream::PER_THREAD)
@@ -110,12 +112,28 @@ impl Headers {
     fn with_hooks(mut self) -> Self {
         for Hook { signature: Signature { names, shapes }, since } in hooks::all() {
             let (name, base) = (names[0], names[0].split('_').next().unwrap());
-            let suffix = if name.ends_with("_ptsz") { "_ptsz" } else { "" };
+            let suffix = ["_ptsz", "_ptds"].into_iter().find(|suffix| name.ends_with(suffix)).unwrap_or("");
             let claim = [name, &format!("PFN_{base}_v{since}{suffix}()")]
                 .map(|function| has_shapes(function, shapes));
             // A hook that is newer than these headers is skipped.
             self.claims
                 .push(format!("\n#if CUDA_VERSION >= {since}\n{} &&\n#endif\ntrue", claim.join(" && ")));
+        }
+        self
+    }
+
+    #[rustfmt::skip]
+    fn with_hooks_layouts(mut self) -> Self {
+        self.claims.extend(layout!(MemPoolProperties, "CUmemPoolProps",
+            kind = "allocType", handle_types = "handleTypes", place = "location", max_size = "maxSize", usage = "usage"));
+        self.claims.extend(layout!(Copy2D, "CUDA_MEMCPY2D_v2",
+            to.x = "dstXInBytes", to.y = "dstY", to.memory_type = "dstMemoryType", to.device = "dstDevice",
+            to.pitch = "dstPitch", width = "WidthInBytes", height = "Height"));
+        for (theirs, context) in [("CUDA_MEMCPY3D_v2", "reserved1"), ("CUDA_MEMCPY3D_PEER", "dstContext")] {
+            self.claims.extend(layout!(Copy3D, theirs,
+                to.x = "dstXInBytes", to.y = "dstY", to.memory_type = "dstMemoryType", to.device = "dstDevice",
+                to.context = context, to.pitch = "dstPitch", to.height = "dstHeight", width = "WidthInBytes",
+                height = "Height", depth = "Depth"));
         }
         self
     }

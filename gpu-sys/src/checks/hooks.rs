@@ -3,7 +3,9 @@
 use std::ffi::{c_int, c_uint, c_void};
 
 use super::{Shape, Signature};
-use crate::{CUipcMemHandle, Code, Handle, Stream, Word};
+use crate::{
+    AccessDescriptor, CUipcMemHandle, Code, Copy2D, Copy3D, Handle, MemPoolProperties, Stream, Word,
+};
 
 pub struct Hook {
     pub signature: Signature,

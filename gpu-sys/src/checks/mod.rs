@@ -6,7 +6,8 @@
 use std::ffi::{c_char, c_void};
 
 use crate::{
-    AccessDescriptor, CUipcMemHandle, Code, Destructor, Handle, Names, PageProperties, Stream, Word,
+    AccessDescriptor, CUipcMemHandle, Code, Copy2D, Copy3D, Destructor, Handle, MemPoolProperties, Names,
+    PageProperties, Stream, Word,
 };
 
 /// Fails to compile unless cudarc's function takes arguments of these sizes. Nothing is called.
@@ -63,6 +64,9 @@ shapes!(*const c_char => POINTER + 1);
 shapes!(*const i32 => POINTER + size_of::<i32>());
 shapes!(*const *mut c_void => POINTER + size_of::<usize>());
 shapes!(*const AccessDescriptor => POINTER + size_of::<AccessDescriptor>());
+shapes!(*const Copy2D => POINTER + size_of::<Copy2D>());
+shapes!(*const Copy3D => POINTER + size_of::<Copy3D>());
+shapes!(*const MemPoolProperties => POINTER + size_of::<MemPoolProperties>());
 shapes!(&PageProperties => POINTER + size_of::<PageProperties>());
 shapes!(Word => 0);
 

@@ -16,22 +16,69 @@ hooks! {
         memory::allocate_pinned(address.as_mut(), size, 0).unwrap_or_else(|| memory::pass_on_pinned(real));
     [cuMemHostAlloc @ 2020] (address: *mut usize, size: usize, flags: c_uint) =>
         memory::allocate_pinned(address.as_mut(), size, flags).unwrap_or_else(|| memory::pass_on_pinned(real));
-    [cuMemFree_v2 @ 3020] (address: usize) => memory::free(address, Memory::Device, real);
-    [cuMemFreeHost @ 2000] (address: usize) => memory::free(address, Memory::Pinned, real);
+    [cuMemAllocAsync @ 11020] (address: *mut usize, size: usize, stream: Stream) =>
+        stream_ordered::allocate(address.as_mut(), size, None, stream.or(Stream::LEGACY))
+            .unwrap_or_else(|| memory::pass_on(real));
+    [cuMemAllocAsync_ptsz @ 11020] (address: *mut usize, size: usize, stream: Stream) =>
+        stream_ordered::allocate(address.as_mut(), size, None, stream.or(Stream::PER_THREAD))
+            .unwrap_or_else(|| memory::pass_on(real));
+    [cuMemAllocFromPoolAsync @ 11020] (address: *mut usize, size: usize, mempool: usize, stream: Stream) =>
+        stream_ordered::allocate(address.as_mut(), size, Some(mempool), stream.or(Stream::LEGACY))
+            .unwrap_or_else(|| memory::pass_on(real));
+    [cuMemAllocFromPoolAsync_ptsz @ 11020] (address: *mut usize, size: usize, mempool: usize, stream: Stream) =>
+        stream_ordered::allocate(address.as_mut(), size, Some(mempool), stream.or(Stream::PER_THREAD))
+            .unwrap_or_else(|| memory::pass_on(real));
+    [cuMemFree_v2 @ 3020] (address: usize) => frees::free(address, Memory::Device, real);
+    [cuMemFreeHost @ 2000] (address: usize) => frees::free(address, Memory::Pinned, real);
     [cuMemFreeAsync @ 11020] (address: usize, stream: Stream) =>
-        memory::free_on_stream(address, stream.or(Stream::LEGACY), real);
+        frees::free_on_stream(address, stream.or(Stream::LEGACY), real);
     [cuMemFreeAsync_ptsz @ 11020] (address: usize, stream: Stream) =>
-        memory::free_on_stream(address, stream.or(Stream::PER_THREAD), real);
+        frees::free_on_stream(address, stream.or(Stream::PER_THREAD), real);
 
     // Allocations that the driver still makes.
     [cuMemAllocManaged @ 6000] (address: Word, size: usize, flags: c_uint) => memory::pass_on(real);
-    [cuMemAllocAsync @ 11020, cuMemAllocAsync_ptsz @ 11020] (address: Word, size: usize, stream: Stream) =>
-        memory::pass_on(real);
-    [cuMemAllocFromPoolAsync @ 11020, cuMemAllocFromPoolAsync_ptsz @ 11020]
-        (address: Word, size: usize, pool: Word, stream: Stream) => memory::pass_on(real);
     [cuMemCreate @ 10020] (page: Word, size: usize, properties: Word, flags: Word) => memory::pass_on(real);
     [cuArrayCreate_v2 @ 3020, cuArray3DCreate_v2 @ 3020] (array: Word, shape: Word) => memory::pass_on(real);
     [cuMipmappedArrayCreate @ 5000] (array: Word, shape: Word, levels: c_uint) => memory::pass_on(real);
+
+    // Mempools.
+    [cuMemPoolCreate @ 11020] (mempool: *mut usize, properties: *const MemPoolProperties) =>
+        outside_host_functions(|| after(shortage::retry(real), || mempools::created(*mempool, &*properties)));
+    [cuMemPoolDestroy @ 11020] (mempool: usize) => outside_host_functions(|| mempools::destroy(mempool, real));
+    [cuDeviceSetMemPool @ 11020] (device: c_int, mempool: usize) =>
+        outside_host_functions(|| mempools::change_current(real));
+    [cuMemSetMemPool @ 13000] (place: Word, kind: c_int, mempool: usize) =>
+        outside_host_functions(|| mempools::change_current(real));
+    [cuMemPoolSetAccess @ 11020] (mempool: usize, access: *const AccessDescriptor, count: usize) =>
+        outside_host_functions(|| match real() {
+            SUCCESS if count > 0 => Code::of(mempools::set_access(mempool, std::slice::from_raw_parts(access, count))),
+            code => code,
+        });
+    [cuMemPoolGetAttribute @ 11020] (mempool: usize, attribute: c_int, value: *mut c_void) =>
+        outside_host_functions(|| after(real(), || mempool_stats::correct_attribute(mempool, attribute, value)));
+    [cuMemPoolSetAttribute @ 11020] (mempool: usize, attribute: c_int, value: *mut c_void) =>
+        outside_host_functions(|| after(real(), || mempool_stats::follow_attribute(mempool, attribute, value)));
+    [cuMemPoolTrimTo @ 11020] (mempool: usize, keep: usize) =>
+        outside_host_functions(|| after(real(), || mempool_stats::trim(mempool, keep)));
+
+    // Copies that may be between devices.
+    [cuMemcpy @ 4000, cuMemcpy_ptds @ 7000, cuMemcpyDtoD_v2 @ 3020, cuMemcpyDtoD_v2_ptds @ 7000]
+        (to: usize, from: usize, size: usize) => copies::linear(to, from, size, None, real);
+    [cuMemcpyAsync @ 4000, cuMemcpyDtoDAsync_v2 @ 3020] (to: usize, from: usize, size: usize, stream: Stream) =>
+        copies::linear(to, from, size, Some(stream.or(Stream::LEGACY)), real);
+    [cuMemcpyAsync_ptsz @ 7000, cuMemcpyDtoDAsync_v2_ptsz @ 7000] (to: usize, from: usize, size: usize, stream: Stream) =>
+        copies::linear(to, from, size, Some(stream.or(Stream::PER_THREAD)), real);
+    [cuMemcpy2D_v2 @ 3020, cuMemcpy2D_v2_ptds @ 7000, cuMemcpy2DUnaligned_v2 @ 3020, cuMemcpy2DUnaligned_v2_ptds @ 7000]
+        (copy: *const Copy2D) => copies::rectangle(copy.as_ref(), None, real);
+    [cuMemcpy2DAsync_v2 @ 3020] (copy: *const Copy2D, stream: Stream) =>
+        copies::rectangle(copy.as_ref(), Some(stream.or(Stream::LEGACY)), real);
+    [cuMemcpy2DAsync_v2_ptsz @ 7000] (copy: *const Copy2D, stream: Stream) =>
+        copies::rectangle(copy.as_ref(), Some(stream.or(Stream::PER_THREAD)), real);
+    [cuMemcpy3D_v2 @ 3020, cuMemcpy3D_v2_ptds @ 7000] (copy: *const Copy3D) => copies::cuboid(copy.as_ref(), None, real);
+    [cuMemcpy3DAsync_v2 @ 3020] (copy: *const Copy3D, stream: Stream) =>
+        copies::cuboid(copy.as_ref(), Some(stream.or(Stream::LEGACY)), real);
+    [cuMemcpy3DAsync_v2_ptsz @ 7000] (copy: *const Copy3D, stream: Stream) =>
+        copies::cuboid(copy.as_ref(), Some(stream.or(Stream::PER_THREAD)), real);
 
     // Queries.
     [cuMemGetInfo_v2 @ 3020] (free: *mut usize, total: *mut usize) =>
@@ -52,10 +99,21 @@ hooks! {
         after(real(), || queries::correct_attributes(count, attributes, results, address));
     [cuMemHostGetFlags @ 2030] (flags: *mut c_uint, address: usize) =>
         after(real(), || queries::correct_host_flags(&mut *flags, address));
-    [cuIpcGetMemHandle @ 4010] (handle: Word, address: usize) =>
-        outside_host_functions(|| queries::refuse_export(address).unwrap_or_else(real));
+    [cuPointerSetAttribute @ 6000] (value: *const c_void, attribute: c_int, address: usize) => match real() {
+        code @ (SUCCESS | NOT_PERMITTED) => code,
+        code => queries::set_refused_attribute(value, attribute, address).unwrap_or(code),
+    };
     [cuMemRetainAllocationHandle @ 11000] (page: Word, address: usize) =>
         outside_host_functions(|| queries::refuse_page_handle(address).unwrap_or_else(real));
+
+    // Sharing with other processes.
+    [cuIpcGetMemHandle @ 4010] (handle: *mut CUipcMemHandle, address: usize) =>
+        outside_host_functions(|| ipc::export(handle.as_mut(), address).unwrap_or_else(real));
+    [cuIpcOpenMemHandle @ 4010, cuIpcOpenMemHandle_v2 @ 11000]
+        (address: *mut usize, handle: CUipcMemHandle, flags: c_uint) =>
+        outside_host_functions(|| ipc::open(address.as_mut(), handle).unwrap_or_else(|| shortage::retry(real)));
+    [cuIpcCloseMemHandle @ 4010] (address: usize) =>
+        outside_host_functions(|| ipc::close(address).unwrap_or_else(real));
 
     // Contexts.
     [cuCtxEnablePeerAccess @ 4000] (owner: Handle, flags: c_uint) =>

@@ -8,12 +8,18 @@ use std::ffi::{CStr, c_int, c_uint, c_void};
 use std::ptr::null_mut;
 use std::sync::atomic::{AtomicBool, AtomicPtr, Ordering::Relaxed};
 
-use gpuarena_gpu_sys::{CUipcMemHandle, Code, Handle, NOT_PERMITTED, SUCCESS, Stream, Word};
+use gpuarena_gpu_sys::{
+    AccessDescriptor, CUipcMemHandle, Code, Copy2D, Copy3D, Handle, MemPoolProperties, NOT_PERMITTED,
+    SUCCESS, Stream, Word,
+};
 
 use crate::captures::Kind::{Graph, Graphics};
 use crate::cuda::outside_host_functions;
 use crate::pool::Memory;
-use crate::{captures, lifecycle, loader, memory, nesting, peers, primaries, queries, shortage};
+use crate::{
+    captures, copies, frees, ipc, lifecycle, loader, memory, mempool_stats, mempools, nesting, peers,
+    primaries, queries, shortage, stream_ordered,
+};
 
 pub struct Hook {
     pub name: &'static CStr,

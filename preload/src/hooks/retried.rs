@@ -17,11 +17,8 @@ retried! {
     [cuMemSetAccess @ 10020] (address: Word, size: usize, access: Word, count: usize);
     [cuMemMap @ 10020] (address: Word, size: usize, offset: usize, page: Word, flags: Word);
     [cuMemHostRegister_v2 @ 6050] (address: Word, size: usize, flags: c_uint);
-    [cuMemPoolCreate @ 11020] (pool: Word, properties: Word);
     [cuMemPoolImportPointer @ 11020] (address: Word, pool: Word, shared: Word);
     [cuMemImportFromShareableHandle @ 10020] (page: Word, shared: Word, kind: c_int);
-    [cuIpcOpenMemHandle @ 4010, cuIpcOpenMemHandle_v2 @ 11000]
-        (address: Word, shared: CUipcMemHandle, flags: c_uint);
 
     // Code.
     [cuModuleLoad @ 2000, cuModuleLoadData @ 2000, cuModuleLoadFatBinary @ 2000] (module: Word, image: Word);

@@ -1,4 +1,4 @@
-"""preload_framework.py torch|cupy|jax|numba: array work with the framework's own cache turned off."""
+"""preload_framework.py NAME: array work with the framework's own cache turned off, or on cudaMallocAsync."""
 
 import hashlib
 import os
@@ -32,6 +32,51 @@ def torch_step():
     return step
 
 
+def torch_async_step():
+    """A Transformer trained on batches of changing lengths from a side stream, beside a captured graph."""
+    os.environ.update(PYTORCH_CUDA_ALLOC_CONF="backend:cudaMallocAsync", CUBLAS_WORKSPACE_CONFIG=":4096:8")
+    import torch
+
+    assert torch.cuda.get_allocator_backend() == "cudaMallocAsync"
+    torch.use_deterministic_algorithms(True)
+    torch.manual_seed(0)
+    model = torch.nn.Sequential(*(torch.nn.TransformerEncoderLayer(256, 4, dropout=0.0) for _ in range(2))).cuda()
+    optimizer = torch.optim.AdamW(model.parameters())
+    side, graph, factor = torch.cuda.Stream(), torch.cuda.CUDAGraph(), torch.ones(1024, device="cuda")
+    (factor * 2 + 1).sum()
+    with torch.cuda.graph(graph):
+        captured = (factor * 2 + 1).sum()
+
+    def step(number):
+        with torch.cuda.stream(side):
+            batch = torch.randn(32 + number * 37 % 200, 32, 256, device="cuda")
+        torch.cuda.current_stream().wait_stream(side)
+        batch.record_stream(torch.cuda.current_stream())
+        optimizer.zero_grad()
+        loss = (model(batch) - batch).square().mean()
+        loss.backward()
+        optimizer.step()
+        factor.fill_(number)
+        graph.replay()
+        return loss.item(), captured.item()
+
+    def statistics():
+        cuda = torch.cuda
+        cuda.synchronize()
+        figures = {"used": cuda.memory_allocated(), "peak used": cuda.max_memory_allocated()}
+        figures |= {"reserved": cuda.memory_reserved(), "peak reserved": cuda.max_memory_reserved()}
+        cuda.empty_cache()
+        return figures | {"used after a trim": cuda.memory_allocated(), "reserved after a trim": cuda.memory_reserved()}
+
+    step.statistics = statistics
+    return step
+
+
+def jax_async_step():
+    os.environ.update(XLA_PYTHON_CLIENT_PREALLOCATE="false")
+    return jax_step("cuda_async")
+
+
 def cupy_step():
     import cupy
 
@@ -41,8 +86,8 @@ def cupy_step():
     return lambda number: cupy.sort(items * number + items)[::1000].get().sum()
 
 
-def jax_step():
-    os.environ.update(XLA_PYTHON_CLIENT_ALLOCATOR="platform", JAX_PLATFORMS="cuda")
+def jax_step(allocator="platform"):
+    os.environ.update(XLA_PYTHON_CLIENT_ALLOCATOR=allocator, JAX_PLATFORMS="cuda")
     import jax
 
     items = jax.device_put(numpy.arange(ITEMS, dtype=numpy.int32))
@@ -70,7 +115,7 @@ def numba_step():
 
 
 def main():
-    step = {"torch": torch_step, "cupy": cupy_step, "jax": jax_step, "numba": numba_step}[sys.argv[1]]()
+    step = globals()[f"{sys.argv[1]}_step"]()
     results = [step(0), step(1)]
     print("waiting\t\t", flush=True)
     input()
@@ -78,6 +123,8 @@ def main():
     results += [step(number) for number in range(ROUNDS)]
     print(f"time\tstep\t{(time.perf_counter() - start) / ROUNDS * 1e6}")
     print(f"result\tstep\t{hashlib.sha256(repr(results).encode()).hexdigest()[:16]}", flush=True)
+    for name, value in getattr(step, "statistics", dict)().items():
+        print(f"bytes\t{name}\t{value}", flush=True)
 
 
 if __name__ == "__main__":
