@@ -28,7 +28,6 @@ entries! {
         capture_status [cuStreamIsCapturing, hipStreamIsCapturing] (usize, &mut i32) -> Code;
         wait_for_stream [cuStreamSynchronize, hipStreamSynchronize] (usize) -> Code;
         fill unsafe [cuMemsetD8Async, hipMemsetD8Async] (usize, u8, usize, usize) -> Code;
-        copy_out unsafe [cuMemcpyAsync, hipMemcpyDtoHAsync] (usize, usize, usize, usize) -> Code;
 
         create_event [cuEventCreate, hipEventCreateWithFlags] (&mut usize, u32) -> Code;
         destroy_event [cuEventDestroy_v2, hipEventDestroy] (usize) -> Code;

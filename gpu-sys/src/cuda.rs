@@ -19,6 +19,7 @@ entries! {
         retain [cuDevicePrimaryCtxRetain] (&mut Handle, CUdevice) -> Code;
         release [cuDevicePrimaryCtxRelease_v2] (CUdevice) -> Code;
         pointer_attributes unsafe [cuPointerGetAttributes] (u32, &mut i32, &mut &mut u64, usize) -> Code;
+        copy unsafe [cuMemcpyAsync] (usize, usize, usize, usize) -> Code;
         query [cuEventQuery] (usize) -> Code;
         wait [cuEventSynchronize] (usize) -> Code;
     } optional {

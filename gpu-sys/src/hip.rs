@@ -15,6 +15,7 @@ entries! {
         set_device [_, hipSetDevice] (i32) -> Code;
         stream_device [_, hipGetStreamDeviceId] (usize) -> i32;
         enable_peer [_, hipDeviceEnablePeerAccess] (i32, u32) -> Code;
+        copy unsafe [_, hipMemcpyAsync] (usize, usize, usize, i32, usize) -> Code;
         elapsed_time [_, hipEventElapsedTime] (&mut f32, usize, usize) -> Code;
     } optional {}
 }

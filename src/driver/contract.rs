@@ -191,10 +191,10 @@ pub trait Driver: Send + Sync {
     /// # Safety
     /// The range is owned and open.
     unsafe fn read(&self, start: Address, into: &mut [u8], stream: Stream) -> Result<()>;
-    /// Queues a copy between mapped pages on such a stream, and does not wait for it.
+    /// Queues a copy on any stream, between any kinds of memory, and does not wait for it.
     ///
     /// # Safety
-    /// Both ranges are owned and open until the copy has finished, and no Rust reference points into `to`.
+    /// Both ranges are open until the copy has finished, and no Rust reference points into `to`.
     unsafe fn copy(&self, to: Address, from: Address, size: usize, stream: Stream) -> Result<()>;
     /// Blocks until such a stream is idle. Unlike an event, this needs no memory.
     fn drain(&self, stream: Stream) -> Result<()>;

@@ -136,9 +136,6 @@ hipError_t hipMemcpy(void *to, const void *from, size_t size, hipMemcpyKind) { r
 hipError_t hipMemcpyAsync(void *to, const void *from, size_t size, hipMemcpyKind, hipStream_t stream) {
   return call(copy_async, to, from, size, stream);
 }
-hipError_t hipMemcpyDtoHAsync(void *to, hipDeviceptr_t from, size_t size, hipStream_t stream) {
-  return call(copy_async, to, from, size, stream);
-}
 hipError_t hipMemset(void *to, int byte, size_t size) { return call(fill, to, byte, size); }
 hipError_t hipMemsetAsync(void *to, int byte, size_t size, hipStream_t stream) {
   return call(fill_async, to, byte, size, stream);

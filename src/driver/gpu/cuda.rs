@@ -95,6 +95,11 @@ impl Vendor for Cuda {
     }
 
     /// Unlike `cuPointerGetAttribute`, the plural form succeeds on an address that it does not know.
+    unsafe fn copy(&self, to: usize, from: usize, size: usize, stream: usize) -> Code {
+        // SAFETY: the caller's promise.
+        unsafe { (self.copy)(to, from, size, stream) }
+    }
+
     fn buffer_id(&self, address: usize) -> Outcome<u64> {
         // SAFETY: both lists have one entry, and a buffer id has 64 bits.
         ask(|mut id| unsafe { (self.pointer_attributes)(1, &mut { sys::BUFFER_ID }, &mut id, address) })

@@ -9,6 +9,8 @@ use super::library::{Library, load_once};
 use super::runtime::{Mapping, Runtime, Vendor};
 use crate::base::{Error, PageMode, Result, Status};
 
+/// `hipMemcpyDefault`: the pointers tell the direction.
+const MEMCPY_DEFAULT: i32 = 4;
 const ROCM_6: i32 = 60_000_000;
 pub(super) const ROCM_6_2: i32 = 60_200_000;
 const NAMES: [&CStr; 5] = [
@@ -67,6 +69,11 @@ impl Vendor for Hip {
 
     fn open_peer(&self, owner: Handle) -> Outcome {
         (self.enable_peer)(owner.0 as i32, 0).outcome()
+    }
+
+    unsafe fn copy(&self, to: usize, from: usize, size: usize, stream: usize) -> Code {
+        // SAFETY: the caller's promise.
+        unsafe { (self.copy)(to, from, size, MEMCPY_DEFAULT, stream) }
     }
 
     fn buffer_id(&self, _: usize) -> Outcome<u64> {

@@ -270,15 +270,14 @@ impl Driver for Gpu {
     unsafe fn read(&self, start: Address, into: &mut [u8], stream: Stream) -> Result<()> {
         let (to, size) = (into.as_mut_ptr() as usize, into.len());
         // SAFETY: the caller's promise, and `into` stays borrowed during the wait for the copy.
-        let queue = || unsafe { (self.runtime.api.copy_out)(to, start.0, size, stream.0) };
+        let queue = || unsafe { self.runtime.vendor.copy(to, start.0, size, stream.0) };
         self.queue_and_wait("read memory", stream, queue)
     }
 
     unsafe fn copy(&self, to: Address, from: Address, size: usize, stream: Stream) -> Result<()> {
-        // CUDA's function copies in any direction. HIP's does not, but HIP has no host pages to copy between.
         // SAFETY: the caller's promise.
-        let queue = || unsafe { (self.runtime.api.copy_out)(to.0, from.0, size, stream.0) }.outcome();
-        self.runtime.check("copy pages", self.reach.own.run_relaxed(queue))
+        let queue = || unsafe { self.runtime.vendor.copy(to.0, from.0, size, stream.0) }.outcome();
+        self.runtime.check("copy memory", self.reach.own.run_relaxed(queue))
     }
 
     fn drain(&self, stream: Stream) -> Result<()> {

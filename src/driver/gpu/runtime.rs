@@ -65,6 +65,11 @@ pub(super) trait Vendor: Contexts + Waits + Send + Sync {
     fn current_is_green(&self, runtime: &Runtime) -> Outcome<bool>;
     /// Lets the current context reach the plain allocations of `owner`.
     fn open_peer(&self, owner: Handle) -> Outcome;
+    /// Queues a copy in any direction.
+    ///
+    /// # Safety
+    /// As for `Driver::copy`.
+    unsafe fn copy(&self, to: usize, from: usize, size: usize, stream: usize) -> Code;
     /// Returns a number that no other allocation ever has, or zero if there is no allocation at `address`.
     fn buffer_id(&self, address: usize) -> Outcome<u64>;
 }

@@ -282,8 +282,8 @@ impl Driver for Binding {
 
     unsafe fn copy(&self, to: Address, from: Address, size: usize, handle: Stream) -> Result<()> {
         let mut state = self.enter(Call::Copy)?;
-        let (stream, owner) = (self.ordering_stream(&mut state, handle)?, u64::MAX - unique_id());
-        [from, to].into_iter().for_each(|start| state.run(Use { start, size, owner }, Some(stream)));
+        let (stream, owner) = (state.stream(handle, self.context)?, u64::MAX - unique_id());
+        [from, to].into_iter().for_each(|start| state.launch(Use { start, size, owner }, stream));
         for offset in (0..size).step_by(PAGE) {
             let mark = state.memory.mark(from + offset).map_or(0, |mark| *mark);
             state.memory.mark(to + offset).into_iter().for_each(|copied| *copied = mark);

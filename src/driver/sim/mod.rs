@@ -190,10 +190,7 @@ impl Machine {
     /// call is slow if other streams have much unfinished work that is not ordered before it.
     pub fn launch(&self, stream: Stream, start: Address, size: usize, owner: u64) {
         let used = Use { start, size, owner };
-        self.with_stream(stream, |state, stream| match state.capture_of(stream) {
-            Some(capture) => state.graphs.entry(capture).or_default().work.push(used),
-            None => state.run(used, Some(stream)),
-        });
+        self.with_stream(stream, |state, stream| state.launch(used, stream));
     }
 
     /// Simulates an immediate access to pinned memory by the CPU.

@@ -251,4 +251,12 @@ impl State {
             self.timeline.push(stream.queue, touch);
         }
     }
+
+    /// Queues work on `stream`, or adds it to the graph that the stream is capturing.
+    pub fn launch(&mut self, used: Use, stream: StreamState) {
+        match self.capture_of(stream) {
+            Some(capture) => self.graphs.entry(capture).or_default().work.push(used),
+            None => self.run(used, Some(stream)),
+        }
+    }
 }
