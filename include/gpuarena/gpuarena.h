@@ -14,6 +14,15 @@
 #define GPUARENA_NO_STREAM ((void *)-1)
 
 /**
+ * The version of this header. `gpuarena_version` gives that of the library, which may be later.
+ */
+#define GPUARENA_VERSION_MAJOR 0
+
+#define GPUARENA_VERSION_MINOR 1
+
+#define GPUARENA_VERSION_PATCH 0
+
+/**
  * Pinned, portable host memory. The CPU may touch it at once.
  */
 #define GPUARENA_HOST 1
@@ -671,6 +680,40 @@ gpuarena_status gpuarena_deallocate_idle(struct gpuarena_pool *pool,
                                          void *ptr);
 
 /**
+ * Frees a block in the order of the stream that it was allocated on, for a caller that has only the pointer. That
+ * stream may have been destroyed, or be another thread's per-thread stream. The pool does not ask whether it is
+ * capturing, so in a capture free with `gpuarena_deallocate`. Freeing NULL succeeds.
+ */
+gpuarena_status gpuarena_deallocate_on_own_stream(struct gpuarena_pool *pool,
+                                                  void *ptr);
+
+/**
+ * Gives the device block at `ptr` a new `size`, and writes its address from now on to `*new_ptr`. Work that is queued
+ * on `stream` may still use the old address, and later work there finds the block's bytes at the new one. All other
+ * work on the block must be ordered before `stream`. A large block keeps its pages, so the pool needs room only for
+ * what is added. Others are copied.
+ *
+ * The block keeps its label and kind, but not an alignment above 512 bytes. A NULL `ptr` allocates, and size 0 frees and
+ * gives NULL. On failure the block is as it was, and `*new_ptr` is `ptr`. It refuses `GPUARENA_NO_STREAM`, and pinned,
+ * stack, texture, image and shared blocks.
+ */
+gpuarena_status gpuarena_reallocate(struct gpuarena_pool *pool,
+                                    void *ptr,
+                                    size_t size,
+                                    void *stream,
+                                    void **new_ptr);
+
+/**
+ * Queues a copy on `stream` between any kinds of memory, as `cudaMemcpyAsync` does with `cudaMemcpyDefault`. It is for
+ * code that includes no GPU runtime. The ranges must not overlap.
+ */
+gpuarena_status gpuarena_copy(struct gpuarena_pool *pool,
+                              void *to,
+                              const void *from,
+                              size_t size,
+                              void *stream);
+
+/**
  * Allocates `rows` rows of `request->size` bytes, each padded to the option `pitch_alignment`. `*pitch` gets the
  * bytes from one row to the next.
  */
@@ -1027,6 +1070,20 @@ gpuarena_status gpuarena_trim_memory(struct gpuarena_pool *pool,
                                      size_t keep_bytes);
 
 /**
+ * Changes the limit on device memory, or with `GPUARENA_HOST` in `flags` on pinned memory. A lower one first returns
+ * idle memory to the driver, which may wait for the GPU. If the pool then still holds more than `bytes`, the call fails
+ * with `GPUARENA_OUT_OF_MEMORY`, and the old limit stays. It never frees or moves a live block.
+ */
+gpuarena_status gpuarena_set_limit(struct gpuarena_pool *pool,
+                                   uint32_t flags,
+                                   size_t bytes);
+
+/**
+ * Sets `peak_live_bytes` and `peak_held_bytes` to the present figures, for both kinds of memory.
+ */
+gpuarena_status gpuarena_reset_peaks(struct gpuarena_pool *pool);
+
+/**
  * Lets `peer_device` read and write the pool's blocks, present and future.
  */
 gpuarena_status gpuarena_enable_peer_access(struct gpuarena_pool *pool, int peer_device);
@@ -1275,12 +1332,18 @@ GPUARENA_PER_THREAD_(gpuarena_record_stream, (gpuarena_pool *pool, void *ptr, vo
 GPUARENA_PER_THREAD_(gpuarena_framework_allocate, (size_t size, int device, void *stream, void **ptr),
                      (size, device, gpuarena_resolve_stream(stream), ptr))
 GPUARENA_PER_THREAD_(gpuarena_framework_deallocate, (void *ptr, void *stream), (ptr, gpuarena_resolve_stream(stream)))
+GPUARENA_PER_THREAD_(gpuarena_reallocate, (gpuarena_pool *pool, void *ptr, size_t size, void *stream, void **new_ptr),
+                     (pool, ptr, size, gpuarena_resolve_stream(stream), new_ptr))
+GPUARENA_PER_THREAD_(gpuarena_copy, (gpuarena_pool *pool, void *to, const void *from, size_t size, void *stream),
+                     (pool, to, from, size, gpuarena_resolve_stream(stream)))
 #undef GPUARENA_PER_THREAD_
 
 #define gpuarena_allocate(...) gpuarena_allocate_per_thread(__VA_ARGS__)
 #define gpuarena_allocate_ex(...) gpuarena_allocate_ex_per_thread(__VA_ARGS__)
 #define gpuarena_allocate_pitched(...) gpuarena_allocate_pitched_per_thread(__VA_ARGS__)
 #define gpuarena_deallocate(...) gpuarena_deallocate_per_thread(__VA_ARGS__)
+#define gpuarena_reallocate(...) gpuarena_reallocate_per_thread(__VA_ARGS__)
+#define gpuarena_copy(...) gpuarena_copy_per_thread(__VA_ARGS__)
 #define gpuarena_record_stream(...) gpuarena_record_stream_per_thread(__VA_ARGS__)
 #define gpuarena_framework_allocate(...) gpuarena_framework_allocate_per_thread(__VA_ARGS__)
 #define gpuarena_framework_deallocate(...) gpuarena_framework_deallocate_per_thread(__VA_ARGS__)

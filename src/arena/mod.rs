@@ -69,6 +69,8 @@ pub struct ArenaState {
     pub has_unclean_past: bool,
     /// The last epoch of the latest such stream. The timeline knows nothing about that epoch or an earlier one.
     unknown_through: u64,
+    /// The arena has served another stream before, so a live block from it may be that stream's.
+    pub has_changed_stream: bool,
     /// While the pool has room, others take only what is cached above this.
     keep: usize,
     /// Bytes that others have taken since this arena last ran short.
@@ -96,6 +98,7 @@ impl Arena {
             thread: None,
             has_unclean_past: false,
             unknown_through: 0,
+            has_changed_stream: false,
             keep: 0,
             lost: 0,
             live_when_bound: 0,
@@ -142,6 +145,7 @@ impl Arena {
         debug_assert!(state.cache.bytes() == 0);
         (state.key, state.handle, state.thread, state.fence_threshold) =
             (key, handle, thread, fence_threshold);
+        state.has_changed_stream = self.counters.allocations() > 0;
         (state.most_unfenced, state.shared_from) = (most_unfenced, usize::MAX);
         (state.keep, state.lost, state.live_when_bound) = (0, 0, self.counters.live());
         (state.refills, state.fence_step, state.frees_at_threshold) = (0, FENCE_STEP, self.counters.frees());
@@ -193,13 +197,23 @@ impl ArenaState {
         is_shared || self.is_fence_due()
     }
 
+    /// Takes what the stream has cut off a block that stays live. The fast bins get none of it, whatever its size,
+    /// because it lies among large blocks. Even with nothing to take, the stream now has work without a fence.
+    pub fn put_remnants(&mut self, remnants: Batch) {
+        let epoch = self.timeline.stamp();
+        for block in remnants.into_blocks() {
+            block.set_epoch(epoch);
+            self.timeline.count_unfenced(self.cache.put(block));
+        }
+    }
+
     #[inline(always)]
     fn is_shared(&self, zone: Zone, size: usize) -> bool {
         size >= self.shared_from && !zone.is_stack()
     }
 
     #[inline(always)]
-    fn is_fence_due(&self) -> bool {
+    pub fn is_fence_due(&self) -> bool {
         let bytes = self.cache.bytes();
         bytes > self.fence_threshold || (bytes > self.most_unfenced && self.has_too_much_unfenced())
     }

@@ -110,6 +110,13 @@ impl Notes {
         block.state().is_noted().then(|| self.shard(block).get(&block.start())?.label.clone())?
     }
 
+    /// Returns whether a declared stream, a graph or an importer may use `block`.
+    pub fn has_other_users(&self, block: Block) -> bool {
+        let has_others =
+            |note: &Note| !note.streams.is_empty() || !note.captures.is_empty() || note.export.is_some();
+        block.state().is_noted() && self.shard(block).get(&block.start()).is_some_and(has_others)
+    }
+
     pub fn streams(&self, block: Block) -> Vec<(StreamKey, u64)> {
         let streams = || Some(self.shard(block).get(&block.start())?.streams.clone());
         block.state().is_noted().then(streams).flatten().unwrap_or_default()

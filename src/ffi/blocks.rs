@@ -6,7 +6,8 @@ use std::ptr::null_mut;
 use gpuarena_abi::*;
 
 use super::boundary::{
-    address, guard, invalid, open_pool, output, pointer, read_sized, releasing, running_pool, stream_of, text,
+    address, guard, invalid, null, open_pool, output, pointer, read_sized, releasing, running_pool,
+    stream_of, text, with_pool,
 };
 use super::fallback::kind_of;
 use crate::base::{Address, BLOCK_ALIGNMENT, Location, Request, Result, Stream};
@@ -170,4 +171,59 @@ pub unsafe extern "C" fn gpuarena_deallocate_idle(
 ) -> gpuarena_status {
     // SAFETY: the caller's handle.
     unsafe { releasing(pool, |pool| pool.deallocate_idle(address(ptr))) }
+}
+
+/// Frees a block in the order of the stream that it was allocated on, for a caller that has only the pointer. That
+/// stream may have been destroyed, or be another thread's per-thread stream. The pool does not ask whether it is
+/// capturing, so in a capture free with `gpuarena_deallocate`. Freeing NULL succeeds.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn gpuarena_deallocate_on_own_stream(
+    pool: *mut gpuarena_pool,
+    ptr: *mut c_void,
+) -> gpuarena_status {
+    // SAFETY: the caller's handle.
+    unsafe { releasing(pool, |pool| pool.deallocate_on_own_stream(address(ptr))) }
+}
+
+/// Gives the device block at `ptr` a new `size`, and writes its address from now on to `*new_ptr`. Work that is queued
+/// on `stream` may still use the old address, and later work there finds the block's bytes at the new one. All other
+/// work on the block must be ordered before `stream`. A large block keeps its pages, so the pool needs room only for
+/// what is added. Others are copied.
+///
+/// The block keeps its label and kind, but not an alignment above 512 bytes. A NULL `ptr` allocates, and size 0 frees and
+/// gives NULL. On failure the block is as it was, and `*new_ptr` is `ptr`. It refuses `GPUARENA_NO_STREAM`, and pinned,
+/// stack, texture, image and shared blocks.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn gpuarena_reallocate(
+    pool: *mut gpuarena_pool,
+    ptr: *mut c_void,
+    size: usize,
+    stream: *mut c_void,
+    new_ptr: *mut *mut c_void,
+) -> gpuarena_status {
+    // SAFETY: the caller's pointers.
+    guard(|| unsafe {
+        let new_ptr = output(new_ptr, "new_ptr", ptr)?;
+        process::check_running()?;
+        *new_ptr = pointer(open_pool(pool)?.reallocate(address(ptr), size, stream_of(stream))?);
+        Ok(())
+    })
+}
+
+/// Queues a copy on `stream` between any kinds of memory, as `cudaMemcpyAsync` does with `cudaMemcpyDefault`. It is for
+/// code that includes no GPU runtime. The ranges must not overlap.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn gpuarena_copy(
+    pool: *mut gpuarena_pool,
+    to: *mut c_void,
+    from: *const c_void,
+    size: usize,
+    stream: *mut c_void,
+) -> gpuarena_status {
+    if size > 0 && (to.is_null() || from.is_null()) {
+        return guard(|| Err(null(if to.is_null() { "to" } else { "from" })));
+    }
+    let [to, from] = [to.cast_const(), from].map(|end| Address(end.expose_provenance()));
+    // SAFETY: the caller's handle and ranges.
+    unsafe { with_pool(pool, |pool| pool.copy(to, from, size, stream_of(stream))) }
 }

@@ -7,12 +7,12 @@ use std::sync::Arc;
 use gpuarena_abi::*;
 
 use super::boundary::{
-    UserData, address, giving_up, guard, null, options_of, output, pointer, read_sized, releasing, slot_of,
-    text, to_c, with_pool,
+    UserData, address, giving_up, guard, null, open_pool, options_of, output, pointer, querying, read_sized,
+    releasing, slot_of, text, to_c, with_pool,
 };
 use super::query::location_of;
 use crate::driver::Upstream;
-use crate::pool::OomCallback;
+use crate::pool::{OomCallback, Pool};
 use crate::process;
 
 /// Makes a pool. `options` is NULL or a text such as "device=0,limit=8GiB", which overrides the variable
@@ -110,6 +110,26 @@ pub unsafe extern "C" fn gpuarena_trim_memory(
 ) -> gpuarena_status {
     // SAFETY: the caller's handle.
     unsafe { with_pool(pool, |pool| pool.trim_memory(location_of(flags)?, keep_bytes)) }
+}
+
+/// Changes the limit on device memory, or with `GPUARENA_HOST` in `flags` on pinned memory. A lower one first returns
+/// idle memory to the driver, which may wait for the GPU. If the pool then still holds more than `bytes`, the call fails
+/// with `GPUARENA_OUT_OF_MEMORY`, and the old limit stays. It never frees or moves a live block.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn gpuarena_set_limit(
+    pool: *mut gpuarena_pool,
+    flags: u32,
+    bytes: usize,
+) -> gpuarena_status {
+    // SAFETY: the caller's handle.
+    unsafe { with_pool(pool, |pool| pool.set_limit(location_of(flags)?, bytes)) }
+}
+
+/// Sets `peak_live_bytes` and `peak_held_bytes` to the present figures, for both kinds of memory.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn gpuarena_reset_peaks(pool: *mut gpuarena_pool) -> gpuarena_status {
+    // SAFETY: the caller's handle.
+    querying(|| unsafe { open_pool(pool) }.map(Pool::reset_peaks))
 }
 
 /// Lets `peer_device` read and write the pool's blocks, present and future.

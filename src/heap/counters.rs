@@ -68,6 +68,8 @@ impl Counters {
 #[derive(Default)]
 pub struct Peak {
     bytes: AtomicI64,
+    /// The highest peak before the last reset.
+    earlier: AtomicI64,
     fruitless_reviews: Mutex<u32>,
 }
 
@@ -76,11 +78,33 @@ impl Peak {
         self.bytes.load(Relaxed) as usize
     }
 
+    pub fn highest(&self) -> usize {
+        self.bytes().max(self.earlier.load(Relaxed) as usize)
+    }
+
+    /// Makes the present sum the peak.
+    pub fn reset<'a>(&self, all_counters: impl Iterator<Item = &'a Counters> + Clone, at_most: usize) {
+        let mut fruitless = self.fruitless_reviews.lock();
+        self.earlier.fetch_max(self.bytes.swap(0, Relaxed), Relaxed);
+        *fruitless = 0;
+        self.update(&mut fruitless, all_counters, at_most);
+    }
+
     /// Updates the peak, and shares the bytes that are left below it among the ceilings. The counters are read at
     /// different moments, so their sum could be too high, and is capped at `at_most`.
     #[cold]
     pub fn review<'a>(&self, all_counters: impl Iterator<Item = &'a Counters> + Clone, at_most: usize) {
-        let Some(mut fruitless) = self.fruitless_reviews.try_lock() else { return };
+        if let Some(mut fruitless) = self.fruitless_reviews.try_lock() {
+            self.update(&mut fruitless, all_counters, at_most);
+        }
+    }
+
+    fn update<'a>(
+        &self,
+        fruitless: &mut u32,
+        all_counters: impl Iterator<Item = &'a Counters> + Clone,
+        at_most: usize,
+    ) {
         let in_use = all_counters.filter(|counters| counters.calls() > 0);
         let (count, sum) =
             in_use.clone().fold((0, 0), |(count, sum), counters| (count + 1, sum + counters.live()));

@@ -14,7 +14,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, PoisonError, RwLock};
 
 use crate::base::{
-    Address, BLOCK_ALIGNMENT, Error, Options, PageMode, Request, Result, Size, Status, Stream,
+    Address, BLOCK_ALIGNMENT, Error, Location, Options, PageMode, Request, Result, Size, Status, Stream,
 };
 use crate::blocks::Block;
 use crate::driver::Device;
@@ -51,6 +51,10 @@ impl Observer {
     /// Returns whether the observer has to see every allocation and free.
     pub fn is_on(&self) -> bool {
         self.is_noting() || self.checks.is_some()
+    }
+
+    pub fn has_checks(&self) -> bool {
+        self.checks.is_some()
     }
 
     /// Begins a trace of a pool that has none.
@@ -116,6 +120,13 @@ impl Observer {
     pub fn trace_request(&self, request: &Request, start: Address, tag: Option<Tag>) {
         if self.is_noting() {
             self.note_request(request, start, tag);
+        }
+    }
+
+    /// Sees that the device block of `size` bytes at `start` has been resized. `trace_request` sees its new size next.
+    pub fn trace_resize(&self, start: Address, size: usize, stream: Stream) {
+        if self.is_noting() {
+            self.note_free(start, size, Location::Device, stream);
         }
     }
 
@@ -187,14 +198,12 @@ impl Observer {
     #[inline]
     fn trace_free(&self, block: Block, stream: Stream) {
         if self.is_noting() {
-            self.note_free(block, stream);
+            self.note_free(block.start(), block.requested(), block.state().requested_location(), stream);
         }
     }
 
     #[inline(never)]
-    fn note_free(&self, block: Block, stream: Stream) {
-        let (address, size, location) =
-            (block.start(), block.requested(), block.state().requested_location());
+    fn note_free(&self, address: Address, size: usize, location: Location, stream: Stream) {
         let used_on = self.ledger.close(address).used_on;
         if let Some(trace) = self.trace() {
             let (action, alignment, tag, call_stack) = (Action::Free, 0, None, None);

@@ -3,15 +3,24 @@
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
 
+use parking_lot::Mutex;
+
 use super::{PAGE, PageTable};
 use crate::base::{Bytes, Error, Location, Result, Status};
 use crate::driver::nvtx::Marks;
 use crate::driver::{AccessFlags, Driver};
+use crate::fit::MAX_SIZE;
+
+/// A higher limit counts as this one, so that every block has a size class.
+pub const LARGEST_LIMIT: usize = MAX_SIZE / 2;
 
 pub struct Budget {
     table: Arc<PageTable>,
     location: Location,
-    limit: usize,
+    limit: AtomicUsize,
+    highest_limit: AtomicUsize,
+    /// Keeps a charge from passing a limit that is being lowered.
+    charging: Mutex<()>,
     headroom: usize,
     held: AtomicUsize,
     peak: AtomicUsize,
@@ -24,11 +33,14 @@ pub struct Budget {
 impl Budget {
     /// `headroom` bytes stay free on the device, for what bypasses the pool.
     pub fn new(table: Arc<PageTable>, location: Location, limit: usize, headroom: usize) -> Arc<Self> {
-        let (held, peak, mapping_calls, marks) = Default::default();
+        let (limit, (charging, held, peak, mapping_calls, marks)) =
+            (limit.min(LARGEST_LIMIT), Default::default());
         Arc::new(Self {
             table,
             location,
-            limit,
+            limit: limit.into(),
+            highest_limit: limit.into(),
+            charging,
             headroom,
             held,
             peak,
@@ -74,12 +86,34 @@ impl Budget {
     }
 
     pub fn limit(&self) -> usize {
-        self.limit
+        self.limit.load(Relaxed)
     }
 
-    /// Returns whether the limit is so low that a page for each size class would be a noticeable part of it.
+    pub fn highest_limit(&self) -> usize {
+        self.highest_limit.load(Relaxed)
+    }
+
+    /// Sets the limit unless more than that is held, and returns whether it did.
+    pub fn set_limit(&self, limit: usize) -> bool {
+        let (limit, _no_charge) = (limit.min(LARGEST_LIMIT), self.charging.lock());
+        let fits = self.held() <= limit;
+        if fits {
+            self.highest_limit.fetch_max(limit, Relaxed);
+            self.limit.store(limit, Relaxed);
+            self.ceiling.store(limit, Relaxed);
+        }
+        fits
+    }
+
+    /// Returns how much more the limit allows.
+    pub fn under_limit(&self) -> usize {
+        self.limit().saturating_sub(self.held())
+    }
+
+    /// Returns whether the limit is so low that a page for each size class would be a noticeable part of it. A budget
+    /// never becomes scarce later, because the pages that it has by then are not indexed for small blocks.
     pub fn is_scarce(&self) -> bool {
-        self.limit <= 256 * PAGE
+        self.highest_limit() <= 256 * PAGE
     }
 
     pub fn headroom(&self) -> usize {
@@ -94,14 +128,18 @@ impl Budget {
         self.peak.load(Relaxed)
     }
 
+    pub fn reset_peak(&self) {
+        self.peak.store(0, Relaxed);
+        self.peak.fetch_max(self.held(), Relaxed);
+    }
+
     pub fn mapping_calls(&self) -> u64 {
         self.mapping_calls.load(Relaxed)
     }
 
     /// Returns how much more may be held, under the limit and beyond the device's headroom.
     pub fn room(&self) -> Result<usize> {
-        let held = self.held();
-        let under_limit = self.limit - held;
+        let (held, under_limit) = (self.held(), self.under_limit());
         if self.headroom == 0 || under_limit == 0 {
             return Ok(under_limit);
         }
@@ -119,7 +157,7 @@ impl Budget {
     /// memory, so it tries an allocation before it believes them.
     pub fn room_for(&self, bytes: usize) -> Result<usize> {
         let room = self.room()?;
-        let may_be_there = room < bytes && bytes <= self.limit - self.held();
+        let may_be_there = room < bytes && bytes <= self.under_limit();
         Ok(if may_be_there && self.driver().has_more_than_it_says(bytes + self.headroom) {
             bytes
         } else {
@@ -129,12 +167,14 @@ impl Budget {
 
     /// Counts `size` bytes as held if the limit allows it and `take` succeeds.
     pub(super) fn charge<T>(&self, size: usize, take: impl FnOnce(&dyn Driver) -> Result<T>) -> Result<T> {
-        let within_limit = |held: usize| held.checked_add(size).filter(|&sum| sum <= self.limit);
-        let before = self.held.fetch_update(Relaxed, Relaxed, within_limit).map_err(|held| {
-            let (size, held, limit) = (Bytes(size), Bytes(held), Bytes(self.limit));
+        let charging = self.charging.lock();
+        if size > self.under_limit() {
+            let (size, held, limit) = (Bytes(size), Bytes(self.held()), Bytes(self.limit()));
             let message = format!("out of memory: {size} on top of {held} would pass the limit of {limit}");
-            Error::new(Status::OutOfMemory, message)
-        })?;
+            return Err(Error::new(Status::OutOfMemory, message));
+        }
+        let before = self.held.fetch_add(size, Relaxed);
+        drop(charging);
         let taken = take(self.counted()).inspect_err(|_| self.refund(size))?;
         self.peak.fetch_max(before + size, Relaxed);
         Ok(taken)

@@ -12,7 +12,7 @@ mod survivor;
 mod table;
 
 pub use addresses::AddressPool;
-pub use budget::Budget;
+pub use budget::{Budget, LARGEST_LIMIT};
 pub use layout::{BIG_PAGE, populate};
 pub use page::{Page, bytes_of};
 pub use reservation::Reservation;

@@ -106,6 +106,11 @@ impl PageTable {
         Some(Span::at(start, mapping.page.size())).filter(|page| address < page.end)
     }
 
+    /// Returns the addresses of the page that has the mapped byte before `end`.
+    pub fn page_before(&self, end: Address) -> Span {
+        self.page_at(Address(end.0 - 1)).expect("the byte is mapped")
+    }
+
     /// Returns the addresses of the pages that lie wholly within `span`, all of which is mapped.
     pub fn whole_pages(&self, span: Span) -> Option<Span> {
         let (first, last) = (self.page_at(span.start)?, self.page_at(Address(span.end.0 - 1))?);

@@ -40,7 +40,7 @@ impl Capacity {
     /// Returns the room for blocks of `kind` at `location`. Spare host pages count as room.
     pub fn room(&self, location: Location, kind: Kind) -> Result<Room> {
         let budget = &self.spaces.at(location).budget;
-        let under_limit = (budget.limit() - budget.held()) as Room;
+        let under_limit = budget.under_limit() as Room;
         if location == Location::Host {
             return Ok(under_limit.min(self.ram_room()) + self.spare_bytes() as Room);
         }
@@ -73,7 +73,7 @@ impl Capacity {
     pub fn require_room(&self, location: Location, kind: Kind, bytes: usize, may_wait: bool) -> Result<()> {
         let room = if bytes == 0 { 0 } else { self.make_room(location, kind, bytes, may_wait)? };
         let budget = &self.spaces.at(location).budget;
-        let is_past_limit = budget.limit() - budget.held() < bytes;
+        let is_past_limit = budget.under_limit() < bytes;
         // Some drivers understate their free memory. See `Budget::room_for`.
         let fits_anyway =
             || !is_past_limit && budget.driver().has_more_than_it_says(bytes + self.headroom(kind));

@@ -57,8 +57,21 @@ impl MovableBlocks {
         }
     }
 
+    /// Gives back the units whose blocks are clean already, and the spare host pages. It takes no fence.
+    pub fn release_clean(&self) -> Result<()> {
+        if !self.is_in_use() || self.spaces.driver().is_lost() {
+            return Ok(());
+        }
+        let mut inner = self.inner.lock();
+        self.catch_up(&mut inner);
+        self.collect(&mut inner, true)?;
+        self.end_empty_units(&mut inner);
+        inner.spares.clear();
+        Ok(())
+    }
+
     /// Gives up the idle memory at `location` for a space that is short, and returns whether there was any.
-    pub(super) fn give_up_idle(&self, location: Location, may_wait: bool) -> Result<bool> {
+    pub fn give_up_idle(&self, location: Location, may_wait: bool) -> Result<bool> {
         if !self.is_in_use() {
             return Ok(false);
         }

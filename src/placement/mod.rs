@@ -22,6 +22,7 @@ mod transfer;
 mod units;
 
 pub use commands::Moves;
+pub use movable::MovableBlocks;
 pub use report::{Cause, Figures, MoveCallback, Moved};
 pub use selection::Selection;
 
@@ -31,7 +32,6 @@ use crate::base::Options;
 use crate::space::Spaces;
 use crate::tags::Tags;
 use capacity::Capacity;
-use movable::MovableBlocks;
 use sharing::Sharing;
 
 pub struct Placement {

@@ -7,6 +7,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use super::Pool;
 use crate::base::{Address, Bytes, Error, GIB, Request, Result, Status, Stream};
 use crate::blocks::Block;
+use crate::pages::LARGEST_LIMIT;
 
 const LARGEST_ALIGNMENT: usize = GIB;
 
@@ -22,7 +23,7 @@ impl Pool {
     /// The warm path of a plain request. `allocate` serves whatever this declines.
     #[inline(always)]
     pub fn allocate_warm(&self, size: usize, stream: Stream) -> Option<Address> {
-        if self.slow_path_flags.load(Relaxed) != 0 || size.wrapping_sub(1) >= self.device_limit {
+        if self.slow_path_flags.load(Relaxed) != 0 || size.wrapping_sub(1) >= LARGEST_LIMIT {
             return None;
         }
         self.spaces.device.allocate_warm(size, stream, false).map(Block::start)
@@ -37,8 +38,8 @@ impl Pool {
 
     pub fn allocate(&self, request: &Request) -> Result<Address> {
         let request = &Request { stream: self.resolve(request.stream), ..*request };
-        let count_failure = |_: &Error| _ = self.failures[request.location as usize].fetch_add(1, Relaxed);
-        self.spaces.check_open().and_then(|()| self.allocate_block(request)).inspect_err(count_failure)
+        let allocated = self.spaces.check_open().and_then(|()| self.allocate_block(request));
+        allocated.inspect_err(|_| self.count_failure(request))
     }
 
     /// Allocates `rows` rows of `request.size` bytes. Returns the block, and the bytes from one row to the next.
@@ -65,25 +66,39 @@ impl Pool {
         if request.size == 0 {
             return Ok(Address::NULL);
         }
-        if self.placement.is_beyond_limits(request) {
-            return Err(self.reports().out_of_memory(request, "the request alone is above the limit"));
-        }
-        let from_space = |request: &Request| self.observer.allocate(request);
-        let block = loop {
-            match self.placement.allocate(request, &from_space) {
-                Err(error) if error.is_out_of_memory() => {
-                    if !self.callback_asks_for_retry(request) {
-                        return Err(self.reports().out_of_memory(request, error.message()));
-                    }
-                }
-                other => break other?,
-            }
-        };
+        let block = self.persist(request, || self.place(request))?;
         // The address is read first, because another thread may pop the block once it is attached.
         let start = block.start();
         let tag = if request.stack { self.tags.attach(block) } else { None };
         self.observer.trace_request(request, start, tag);
         Ok(start)
+    }
+
+    /// Makes an `attempt` to serve `request`, and another each time that the user's callback asks for it.
+    #[inline]
+    pub(super) fn persist<T>(&self, request: &Request, attempt: impl Fn() -> Result<T>) -> Result<T> {
+        if self.placement.is_beyond_limits(request) {
+            return Err(self.reports().out_of_memory(request, "the request alone is above the limit"));
+        }
+        loop {
+            match attempt() {
+                Err(error) if error.is_out_of_memory() => {
+                    if !self.callback_asks_for_retry(request) {
+                        return Err(self.reports().out_of_memory(request, error.message()));
+                    }
+                }
+                other => return other,
+            }
+        }
+    }
+
+    #[inline]
+    pub(super) fn place(&self, request: &Request) -> Result<Block> {
+        self.placement.allocate(request, &|request| self.observer.allocate(request))
+    }
+
+    pub(super) fn count_failure(&self, request: &Request) {
+        self.failures[request.location as usize].fetch_add(1, Relaxed);
     }
 
     fn callback_asks_for_retry(&self, request: &Request) -> bool {

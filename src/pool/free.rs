@@ -38,6 +38,30 @@ impl Pool {
         freed.or_else(|error| if error.status() == Status::ContextLost { Ok(()) } else { Err(error) })
     }
 
+    /// Frees a block in the order of the stream that it was allocated on. Where the pool no longer knows that stream, or
+    /// other owners have a say, it frees the block with no stream, which covers that one too.
+    pub fn deallocate_on_own_stream(&self, start: Address) -> Result<()> {
+        let is_plain = |block: &Block| {
+            let state = block.state();
+            state.location() == Location::Device
+                && !(state.is_stack() || state.is_movable() || state.is_shared())
+        };
+        // A check would wait for the stream by its handle.
+        let is_usable = self.spaces.check_open().is_ok() && !self.observer.has_checks();
+        let Some(block) =
+            self.spaces.blocks.index.live_at(start).filter(|block| is_usable && is_plain(block))
+        else {
+            return self.deallocate(start, Stream::NONE);
+        };
+        if self.observer.is_on() {
+            self.observer.takes_free(block, self.spaces.device.stream_of(block));
+        }
+        if matches!(self.spaces.device.free_on_own_stream(block, start), Ok(true)) {
+            return Ok(());
+        }
+        self.hand_back(block, start, Stream::NONE, false)
+    }
+
     /// Frees a block that no work can touch any more. It calls no driver, and never waits for the GPU.
     pub fn deallocate_idle(&self, start: Address) -> Result<()> {
         if start == Address::NULL || self.spaces.check_open().is_err() {
@@ -155,7 +179,11 @@ impl Pool {
             Claim::Counted => return self.spaces.wait_like_free(Location::Host, stream).map(drop).or(Ok(())),
             Claim::Release { block, ambiguous } => (block, if ambiguous { Stream::NONE } else { stream }),
         };
-        // The block has left its scope, so it is freed even if its stream is refused or the wait fails.
+        self.free_anyway(block, start, stream)
+    }
+
+    /// Frees a block that nobody could free again, even if its stream is refused or the wait fails.
+    pub(super) fn free_anyway(&self, block: Block, start: Address, stream: Stream) -> Result<()> {
         self.free_block(block, start, stream).or_else(|_| self.hand_back(block, start, Stream::NONE, false))
     }
 

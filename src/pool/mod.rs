@@ -5,8 +5,10 @@ mod free;
 mod ipc;
 mod preload;
 mod query;
+mod reallocate;
 #[cfg(test)]
 mod tests;
+mod trimmer;
 
 pub use allocate::OomCallback;
 
@@ -24,6 +26,7 @@ use crate::observe::{Observer, Reports, adjust_for_checks};
 use crate::placement::{Moves, Placement};
 use crate::space::Spaces;
 use crate::tags::Tags;
+use trimmer::Trimmer;
 
 /// A slow-path flag: the context is gone, and the memory with it.
 const ABANDONED: u32 = 1;
@@ -35,7 +38,8 @@ const OBSERVED: u32 = 4;
 pub struct Pool {
     /// While this is zero, a plain call goes straight to its arena.
     slow_path_flags: AtomicU32,
-    device_limit: usize,
+    /// It comes before what its thread uses, so that it is dropped first.
+    trimmer: Option<Trimmer>,
     spaces: Spaces,
     pub observer: Observer,
     tags: Arc<Tags>,
@@ -62,11 +66,12 @@ impl Pool {
         let imports = Imports::new(spaces.pages.shared_driver(), spaces.fences.clone());
         let flags = (u32::from(observer.is_on()) * OBSERVED)
             | (u32::from(!options.peers.is_empty()) * SEVERAL_CONTEXTS);
-        let (slow_path_flags, device_limit) = (flags.into(), spaces.device.budget.limit());
+        let start_trimmer = |period| Trimmer::start(spaces.clone(), placement.movable.clone(), period);
+        let trimmer = options.trim_after.map(start_trimmer).transpose()?;
         let (callback, failures) = Default::default();
         Ok(Self {
-            slow_path_flags,
-            device_limit,
+            slow_path_flags: flags.into(),
+            trimmer,
             spaces,
             observer,
             tags,
@@ -150,6 +155,27 @@ impl Pool {
     /// Like `trim`, for one kind of memory.
     pub fn trim_memory(&self, location: Location, keep: usize) -> Result<()> {
         self.trim_all(&[location], keep)
+    }
+
+    /// See `Space::set_limit`.
+    pub fn set_limit(&self, location: Location, limit: usize) -> Result<()> {
+        self.spaces.check_open()?;
+        let space = self.spaces.at(location);
+        if space.budget.held() > limit {
+            self.spaces.fences.require_driver()?;
+            self.observer.end_quarantine();
+            self.placement.movable.give_up_idle(location, true)?;
+        }
+        space.set_limit(limit)
+    }
+
+    pub fn reset_peaks(&self) {
+        [&self.spaces.device, &self.spaces.pinned].into_iter().for_each(|space| space.meter.reset_peaks());
+    }
+
+    /// Keeps the pool's own thread away from the driver, which is about to go.
+    pub fn stop_trimming(&self) {
+        self.trimmer.iter().for_each(Trimmer::stop);
     }
 
     pub fn enable_peer_access(&self, peer: i32) -> Result<()> {

@@ -122,7 +122,10 @@ pub unsafe fn destroy(handle: &'static Handle) -> Result<()> {
 /// Writes the final reports of the pools that are still open at exit. No pool is destroyed from then on.
 pub(super) fn sign_off_all() {
     let open = OPEN_HANDLES.read().clone();
-    open.iter().filter_map(|handle| handle.pool()).for_each(|pool| pool.reports().sign_off("before exit"));
+    for pool in open.iter().filter_map(|handle| handle.pool()) {
+        pool.stop_trimming();
+        pool.reports().sign_off("before exit");
+    }
 }
 
 /// Returns the live block that includes `address`, and its pool. It takes no lock.

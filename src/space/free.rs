@@ -1,7 +1,8 @@
 //! Frees blocks: on a stream, with no stream, and in batches.
 
 use super::Space;
-use crate::arena::Bound;
+use super::registry::Caller;
+use crate::arena::{Arena, ArenaState, Bound, Pressure};
 use crate::base::{Address, Error, Result, Status, Stream};
 use crate::blocks::{Batch, Block, Note, State};
 use crate::fence::FenceStatus;
@@ -77,6 +78,45 @@ impl Space {
         Ok(())
     }
 
+    /// Frees `block` in the order of the stream that it was allocated on, without asking the driver about that stream,
+    /// which may be gone. Returns false, and does nothing, if only a context-wide fence can cover the block.
+    pub fn free_on_own_stream(&self, block: Block, start: Address) -> Result<bool> {
+        let Some(arena) = self.origin_of(block) else { return Ok(false) };
+        let is_own =
+            |state: &ArenaState| !(state.has_changed_stream || state.is_orphan() || state.key.is_shared());
+        if self.blocks.notes.has_other_users(block) {
+            if self.fences.driver().is_in_host_function() {
+                return Ok(false);
+            }
+            // A stream stays registered while the cold lock is held.
+            let mut cold = self.enter()?;
+            let state = arena.lock();
+            let Some(stream) = state.key.trusted_stream().filter(|_| is_own(&state)) else {
+                return Ok(false);
+            };
+            let caller = Caller::Stream(Bound { arena, stream, key: state.key });
+            end_life(block, start, &arena.counters)?;
+            drop(state);
+            cold.route(block, self.blocks.notes.take(block), &caller);
+            return Ok(true);
+        }
+        let Some(mut state) = arena.lock_warm(&self.fences).filter(|state| is_own(state)) else {
+            return Ok(false);
+        };
+        if end_life(block, start, &arena.counters)?.is_noted() {
+            self.blocks.notes.take(block);
+        }
+        if state.put(block, &arena.counters) && !self.fences.driver().is_in_host_function() {
+            // Only a registered stream can be fenced here. Another takes the fence at its next free.
+            if state.fence_if_possible(&self.fences, None, Pressure::Low) {
+                state.reset_fence_threshold();
+            }
+            drop(state);
+            self.tend_heap(false);
+        }
+        Ok(true)
+    }
+
     /// Frees a block that any stream may have used. It is `clean` if the caller has waited for all of them.
     pub fn free_without_stream(&self, block: Block, start: Address, clean: bool) -> Result<()> {
         if self.free_quietly(block, start, clean)? {
@@ -88,7 +128,7 @@ impl Space {
     /// Frees a block that its owner's work no longer touches. An arena hands blocks out in stream order, so an earlier
     /// owner's work may still touch it. In that case it goes back to that arena, or else waits for the whole context.
     pub fn free_idle(&self, block: Block, start: Address) -> Result<()> {
-        let Some(arena) = self.arenas.iter().find(|arena| arena.number == block.origin()) else {
+        let Some(arena) = self.origin_of(block) else {
             return self.free_quietly(block, start, true).map(drop);
         };
         let clean = match arena.lock_soon().filter(|state| !state.has_unclean_past) {
@@ -159,6 +199,16 @@ impl Space {
             }
         }
         self.tend_heap(has_waited);
+    }
+
+    /// Returns the handle of the stream that the live `block` came from, for display.
+    pub fn stream_of(&self, block: Block) -> Stream {
+        let state = self.origin_of(block).and_then(Arena::lock_soon);
+        state.filter(|state| !state.has_changed_stream).map_or(Stream::NONE, |state| state.handle)
+    }
+
+    fn origin_of(&self, live: Block) -> Option<&Arena> {
+        self.arenas.iter().find(|arena| arena.number == live.origin())
     }
 
     /// Returns the blocks without notes, and those with.

@@ -28,6 +28,11 @@ impl Attempt<'_, '_> {
                 .and_then(|offer| offer.map(|offer| self.accept(offer)).transpose()),
             Supply::Slabs(_) => self.add_slab(reuse_idle),
         };
+        self.unless_refused(grown)
+    }
+
+    /// Remembers that the driver has refused to grow the pool, which leaves the request its later stages.
+    pub fn unless_refused<T>(&mut self, grown: Result<Option<T>>) -> Result<Option<T>> {
         match grown {
             Err(error) if error.is_out_of_memory() => {
                 self.progress.refusal = Some(error);

@@ -41,6 +41,22 @@ impl Meter {
         self.peak.bytes()
     }
 
+    /// Returns the highest peak that there has been. Policies use this, so that a reset does not change them.
+    pub(super) fn highest(&self) -> usize {
+        self.peak.highest()
+    }
+
+    /// Returns the number of allocations and frees so far.
+    pub fn calls(&self) -> u64 {
+        self.counters().map(Counters::calls).sum()
+    }
+
+    /// Starts the peaks of live and held bytes again from the present figures.
+    pub fn reset_peaks(&self) {
+        self.budget.reset_peak();
+        self.peak.reset(self.counters(), self.budget.held());
+    }
+
     #[cold]
     #[inline(never)]
     pub(super) fn review_peak(&self) {

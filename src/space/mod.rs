@@ -10,11 +10,13 @@ mod exchange;
 mod free;
 mod frozen;
 mod grow;
+mod limit;
 mod meter;
 mod owed;
 mod pair;
 mod reclaim;
 mod registry;
+mod resize;
 mod route;
 mod serve;
 mod slow_path;
@@ -57,6 +59,8 @@ pub struct Policy {
     pub max_unclean: Option<usize>,
     pub max_arenas: usize,
     pub max_page: Option<usize>,
+    /// A thread of the pool gives idle memory back, and relies on the fences that frees take.
+    pub trims_when_quiet: bool,
 }
 
 /// A clone refers to the same space.

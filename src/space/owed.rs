@@ -20,7 +20,7 @@ impl Space {
     /// shifts if the peak leaves no room for the gaps. In a slab, a gap can push the next block out of the slab. There
     /// a block shifts only after an early free has been lost, or if two blocks of its size would not fit anyway.
     pub(super) fn longest_shift(&self, size: usize) -> usize {
-        let (peak, most) = (self.meter.peak(), self.budget.held() + self.budget.known_room());
+        let (peak, most) = (self.meter.highest(), self.budget.held() + self.budget.known_room());
         let is_worth_it = self.policy.virtual_memory
             || self.blocks.owed.has_cost_a_free()
             || (size > most / 2 && self.policy.reserve == 0);

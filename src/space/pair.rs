@@ -9,7 +9,6 @@ use crate::blocks::{Batch, Blocks};
 use crate::driver::Driver;
 use crate::driver::nvtx::Marks;
 use crate::fence::{FenceStatus, Fences};
-use crate::fit::MAX_SIZE;
 use crate::pages::{Budget, PageTable};
 
 /// A clone refers to the same spaces.
@@ -153,7 +152,8 @@ fn plan(
         max_idle: options.max_idle.map(|cap| cap.of(total)),
         max_unclean: options.max_unclean.map(|cap| cap.of(total)),
         max_arenas: options.max_arenas,
+        trims_when_quiet: options.trim_after.is_some(),
         max_page: options.max_page.map(|size| size.of(total)),
     };
-    Ok((Budget::new(pages.clone(), location, limit.min(MAX_SIZE / 2), headroom), policy))
+    Ok((Budget::new(pages.clone(), location, limit, headroom), policy))
 }

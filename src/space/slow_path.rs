@@ -81,11 +81,22 @@ macro_rules! stage {
         }
     };
 }
+pub(super) use stage;
 
 impl Space {
     /// An out-of-memory error from here names only the last obstacle. The pool adds the figures.
     #[cold]
     pub(super) fn allocate_slowly(&self, request: &Request, need: Need) -> Result<Block> {
+        self.run_attempts(request, need, |attempt| attempt.run())
+    }
+
+    /// Runs the `stages` of a request again and again, and waits in between as they say.
+    pub(super) fn run_attempts(
+        &self,
+        request: &Request,
+        need: Need,
+        stages: impl Fn(Attempt) -> Result<Step>,
+    ) -> Result<Block> {
         self.blocks.records.check_room()?;
         let (mut progress, mut notice) =
             (Progress { met_another: self.cold.is_locked(), ..Progress::default() }, None);
@@ -93,7 +104,7 @@ impl Space {
             let mut cold = self.enter()?;
             let caller = cold.caller(request.stream)?;
             let home = caller.bound().filter(|_| self.location == Location::Device);
-            let step = Attempt {
+            let step = stages(Attempt {
                 space: self,
                 cold,
                 request,
@@ -107,8 +118,7 @@ impl Space {
                 refill_size: 0,
                 others_are_busy: false,
                 progress: &mut progress,
-            }
-            .run()?;
+            })?;
             match step {
                 Step::Done(block) => return Ok(block),
                 Step::Again => {}

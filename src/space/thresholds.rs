@@ -3,9 +3,12 @@
 use super::Space;
 use super::cold::ColdGuard;
 use crate::arena::{Arena, Bound, Pressure};
-use crate::base::{Result, Stream};
+use crate::base::{MIB, Result, Stream};
 use crate::fence::StreamKey;
 use crate::pages::PAGE;
+
+/// With `trim_after`, this much of what is free may have no fence, and so may stay in a quiet pool.
+const MOST_UNFENCED_WHEN_QUIET: usize = 16 * MIB;
 
 impl Space {
     /// Fences an arena whose cache has passed its threshold, while the caller's stream is known to exist. In a host
@@ -74,8 +77,10 @@ impl ColdGuard<'_> {
     pub(super) fn review_most_unfenced(&mut self) {
         let (Space { budget, arenas, heap, .. }, told) = (self.space, self.streams.most_unfenced);
         let unused_reserve =
-            self.space.policy.reserve.min(budget.held()).saturating_sub(self.space.meter.peak());
+            self.space.policy.reserve.min(budget.held()).saturating_sub(self.space.meter.highest());
         let spare = (budget.known_room() + unused_reserve).max(budget.limit() / 128);
+        let spare =
+            if self.space.policy.trims_when_quiet { spare.min(MOST_UNFENCED_WHEN_QUIET) } else { spare };
         let share = spare / arenas.iter().count().max(1);
         // The heap's fence is context-wide, and may spoil a capture that the pool has not seen. It gets the whole
         // bound.

@@ -33,6 +33,16 @@ impl Space {
         cold.release_above(keep, true)
     }
 
+    /// Returns the idle memory that is clean already, beyond the reserve. It takes no context-wide fence.
+    pub fn release_clean(&self) -> Result<()> {
+        if self.lock().free_bytes_above(self.policy.reserve) == 0 {
+            return Ok(());
+        }
+        let mut cold = self.enter()?;
+        cold.reclaimer.take_all_clean(None, Pressure::Low)?;
+        cold.release_above(self.policy.reserve, true)
+    }
+
     /// Returns idle memory until the budget has room for `bytes`, or none is left. Without `may_wait`, it returns only
     /// what is clean already.
     pub fn make_room(&self, bytes: usize, may_wait: bool) -> Result<()> {

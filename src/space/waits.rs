@@ -59,7 +59,7 @@ impl Attempt<'_, '_> {
     pub fn wait_past_cap(&mut self, in_arenas: usize) -> Result<Option<Step>> {
         let space = self.space;
         let in_heap = self.cold.reclaimer.waiting.bytes() + space.heap.lock().unfenced.bytes();
-        let cap = space.policy.max_unclean.unwrap_or(space.meter.peak().max(LEAST_UNCLEAN_CAP));
+        let cap = space.policy.max_unclean.unwrap_or(space.meter.highest().max(LEAST_UNCLEAN_CAP));
         let is_past_cap = in_heap + in_arenas > cap;
         // A driver without context events needs a thread for a context-wide fence, so no earlier stage has fenced the
         // frees with no stream. This one does so as soon as they could serve the request.

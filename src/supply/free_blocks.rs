@@ -115,6 +115,15 @@ fn pages_in(table: &PageTable, span: Span) -> Option<Span> {
     table.whole_pages(span).or_else(|| boundary().filter(ends_long_head).map(|end| Span::at(end, 0)))
 }
 
+/// Cuts each hole down to its whole pages.
+pub(super) fn whole_pages_only(holes: Vec<Hole>) -> Vec<Hole> {
+    holes
+        .into_iter()
+        .filter(|hole| hole.pages.size() > 0)
+        .map(|hole| Hole { span: hole.pages, ..hole })
+        .collect()
+}
+
 /// Chooses runs that add up to `size` bytes, from the largest `holes` of the request's `zone` first. Pages map only
 /// whole, so the runs meet at page boundaries. Only the last run may end inside a page, and the first may start inside
 /// one if `may_start_inside`. If the holes are too small, it returns the bytes that are lacking.

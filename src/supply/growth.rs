@@ -69,7 +69,7 @@ impl Ranges {
                 .or_try(|| self.map_pages(need, home, true, room, growth))
                 .or_try(|| self.map_view(need, own, room, |_| true));
         }
-        let thrifty = if growth == Growth::Thrifty { self.thrifty_growth(need, own) } else { usize::MAX };
+        let thrifty = if growth == Growth::Thrifty { self.thrifty_growth(need, own, 0) } else { usize::MAX };
         let mut found = self.map_pages(need, home, true, thrifty.min(room), growth);
         if thrifty < room {
             found = found
@@ -92,9 +92,10 @@ impl Ranges {
         self.vacate_idle(0, bytes).map(drop)
     }
 
-    /// Returns how much the pool may grow for `need` without leaving more than its slack in whole free pages. A stack
-    /// request may always grow, because a block in a view cannot shift off an owed address.
-    fn thrifty_growth(&self, need: Need, own: &mut Own) -> usize {
+    /// Returns how much the pool may grow for `need` without leaving more than its slack, and `tolerated` bytes
+    /// more, in whole free pages. A stack request may always grow, because a block in a view cannot shift off an owed
+    /// address.
+    pub(super) fn thrifty_growth(&self, need: Need, own: &mut Own, tolerated: usize) -> usize {
         if !need.allows_view || need.zone.is_stack() {
             return usize::MAX;
         }
@@ -102,7 +103,7 @@ impl Ranges {
         let overspent =
             self.views.mapped_pages().saturating_sub(free_pages + self.views.calls() / CALLS_PER_PAGE);
         let share = (SLACK + (overspent / PAGES_PER_SLACK) as usize).min(1000);
-        let slack = (self.budget.held() + need.size) / 1000 * share + LEAST_SLACK;
+        let slack = (self.budget.held() + need.size) / 1000 * share + LEAST_SLACK + tolerated;
         let is_own = |zone| zone == need.zone;
         let holes = FreeBlocks::lock(own, &self.heap).holes(self.budget.table(), is_own, Vec::new());
         let idle: usize = holes.iter().map(|hole| hole.pages.size()).sum();
@@ -123,14 +124,31 @@ impl Ranges {
         }
         // New pages change which hole comes first, so the view may still lack a part of one after them.
         while let short @ 1.. = self.views.shortfall(need, own, &allowed) {
-            let pages = Need::new(need.zone, short.next_multiple_of(PAGE), PAGE);
             // A view over nothing but new pages would gain nothing.
-            let grown = (short < need.size).then(|| self.map_pages(pages, None, false, room, Growth::New));
-            let Some(Offer::Block(block, _)) = grown.transpose()?.flatten() else { return Ok(None) };
-            room = room.saturating_sub(block.size()).min(need.size);
-            put_back(&self.heap, own.home, block);
+            let added = if short < need.size { self.add_free_pages(need.zone, short, own, room)? } else { 0 };
+            if added == 0 {
+                return Ok(None);
+            }
+            room = room.saturating_sub(added).min(need.size);
         }
         self.views.make(need, own, allowed)
+    }
+
+    /// Gives the request's cache at least `bytes` of new pages if `room` covers them, and returns how many it got.
+    pub(super) fn add_free_pages(
+        &mut self,
+        zone: Zone,
+        bytes: usize,
+        own: &Own,
+        room: usize,
+    ) -> Result<usize> {
+        let pages = Need::new(zone, bytes.next_multiple_of(PAGE), PAGE);
+        let Some(Offer::Block(block, _)) = self.map_pages(pages, None, false, room, Growth::New)? else {
+            return Ok(0);
+        };
+        let added = block.size();
+        put_back(&self.heap, own.home, block);
+        Ok(added)
     }
 
     /// Maps the pages that a place for `need` lacks. With `joins`, the place may include free blocks.
@@ -149,6 +167,18 @@ impl Ranges {
         let Some(plan) = self.choose_place(need, home, joins, if reuses { usize::MAX } else { room })? else {
             return Ok(None);
         };
+        self.carry_out(plan, need, home, room, reuses)
+    }
+
+    /// Maps the pages that `plan` lacks. Its free blocks are detached, and after a failure go to the request's `home`.
+    pub(super) fn carry_out(
+        &mut self,
+        plan: Plan,
+        need: Need,
+        home: Option<Bound>,
+        room: usize,
+        reuses: bool,
+    ) -> Result<Found> {
         let (missing, page_size) = (plan.missing, self.page_sizes.for_growth(need, self.budget.held()));
         let spare_room = if self.page_sizes.may_map_ahead(self.budget.held() + missing) { room } else { 0 };
         let site = self.claim(plan, page_size, spare_room.saturating_sub(missing));
@@ -207,15 +237,7 @@ impl Ranges {
             if plan.missing > most_missing {
                 return Ok(None);
             }
-            for piece in plan.pieces.iter_mut().filter(|piece| !piece.state().is_unmapped()) {
-                let own_cache =
-                    arena.as_mut().map(|arena| &mut arena.cache).filter(|cache| cache.owns(piece.state()));
-                let cache = own_cache.unwrap_or(&mut heap.clean);
-                cache.remove(*piece);
-                // Pages outside the place stay free, because they may be the ones that have to be released.
-                let used = piece.span().intersect(plan.place.outer(PAGE)).expect("a piece touches the place");
-                *piece = cache.keep_around(*piece, used);
-            }
+            plan.detach(arena.as_mut().map(|arena| &mut arena.cache), &mut heap.clean);
             return Ok(Some(plan));
         }
     }

@@ -2,6 +2,7 @@
 
 mod free_blocks;
 mod growth;
+mod lengthen;
 mod ranges;
 mod seals;
 mod sizes;
@@ -10,10 +11,11 @@ mod views;
 
 pub use free_blocks::{Offer, Own};
 pub use growth::Growth;
+pub use lengthen::Extension;
 pub use ranges::Ranges;
 pub use sizes::PageSizes;
 pub use slabs::{Slabs, Source};
-pub use views::Views;
+pub use views::{Longer, Views};
 
 use crate::arena::Bound;
 use crate::base::Span;

@@ -10,7 +10,7 @@ use super::seals::Seals;
 use super::{PageSizes, Views};
 use crate::base::{Address, GIB, Location, Result, Span};
 use crate::blocks::{Block, Blocks, State, Zone};
-use crate::heap::{Heap, Need};
+use crate::heap::{Cache, Heap, Need};
 use crate::pages::{Budget, PAGE, Page, Reservation, populate};
 
 const LARGEST_RESERVATION: usize = 1024 * GIB;
@@ -28,6 +28,24 @@ pub(super) struct Plan {
     pub missing: usize,
 }
 
+impl Plan {
+    fn new(first: Block, place: Span, missing: usize) -> Self {
+        let pieces = chain_to(first, place.end).filter(|piece| piece.end() > place.start).collect();
+        Self { place, pieces, missing }
+    }
+
+    /// Takes the plan's free blocks out of the request's `own` cache and the heap's. Pages outside the place stay free,
+    /// because they may be the ones that have to be released.
+    pub fn detach(&mut self, mut own: Option<&mut Cache>, heap: &mut Cache) {
+        for piece in self.pieces.iter_mut().filter(|piece| !piece.state().is_unmapped()) {
+            let cache = own.as_deref_mut().filter(|cache| cache.owns(piece.state())).unwrap_or(heap);
+            cache.remove(*piece);
+            let used = piece.span().intersect(self.place.outer(PAGE)).expect("a piece touches the place");
+            *piece = cache.keep_around(*piece, used);
+        }
+    }
+}
+
 /// A plan whose pieces are all detached.
 pub(super) struct Site {
     pub place: Span,
@@ -43,7 +61,7 @@ pub struct Ranges {
     pub(super) views: Views,
     pub(super) page_sizes: PageSizes,
     pub seals: Seals,
-    blocks: Arc<Blocks>,
+    pub(super) blocks: Arc<Blocks>,
     reserved: [usize; Zone::COUNT],
     /// The unmapped ranges of each zone, by their size and start.
     unmapped: [BTreeMap<(usize, Address), Block>; Zone::COUNT],
@@ -73,6 +91,15 @@ impl Ranges {
             unmapped,
             has_made_room_for,
         }
+    }
+
+    pub fn views(&self) -> &Views {
+        &self.views
+    }
+
+    /// Gives later pages the sizes that suit a new limit.
+    pub fn set_page_sizes(&mut self, page_sizes: PageSizes) {
+        (self.page_sizes, self.seals.most_open) = (page_sizes, page_sizes.most_shared());
     }
 
     /// Reserves more addresses for the zone of `need`. Large device blocks get several times the limit at once, because
@@ -135,9 +162,18 @@ impl Ranges {
                 }
             }
         }
-        let (first, place, missing) = best?;
-        let pieces = chain_to(first, place.end).filter(|piece| piece.end() > place.start).collect();
-        Some(Plan { place, pieces, missing })
+        best.map(|(first, place, missing)| Plan::new(first, place, missing))
+    }
+
+    /// Like `plan`, for the place that starts where the caller's `block` ends.
+    pub(super) fn plan_behind(
+        &self,
+        block: Block,
+        need: Need,
+        usable: impl Fn(State) -> bool,
+    ) -> Option<Plan> {
+        self.cost_from(block.next(), need, usable)
+            .map(|(place, missing)| Plan::new(block.next(), place, missing))
     }
 
     fn cost_from(&self, first: Block, need: Need, usable: impl Fn(State) -> bool) -> Option<(Span, usize)> {

@@ -14,7 +14,7 @@ pub struct Seals {
     table: Arc<PageTable>,
     index: Index,
     open_bytes: usize,
-    most_open: usize,
+    pub(super) most_open: usize,
 }
 
 impl Seals {

@@ -32,7 +32,7 @@ def symbols(*nm_arguments):
 def describe(include, libraries):
     """Every fact of the ABI, by name."""
     source = output("cc", "-E", "-P", "-dD", f"-I{include}", "-", text=INCLUDE)
-    constants = re.findall(r"^#define (GPUARENA_\w+) +\S", source, re.M)
+    constants = re.findall(r"^#define (GPUARENA_(?!VERSION_)\w+) +\S", source, re.M)
     source = re.sub(r"^#.*", "", source, flags=re.M)
     source = re.sub(r"static inline[^{;]*\{(?:[^{}]|\{[^{}]*\})*\}", "", source)
 

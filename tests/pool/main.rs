@@ -2,12 +2,14 @@
 
 mod boundary;
 mod captures;
+mod controls;
 mod errors;
 mod fallback;
 mod host_functions;
 mod large_pages;
 mod model;
 mod range;
+mod reallocate;
 mod rig;
 mod space;
 mod streams;

@@ -23,6 +23,8 @@ struct Live {
     location: Location,
     /// Its work is ordered before this stream's end. `NONE` once only a context-wide fence covers it.
     stream: Stream,
+    /// The stream that it was allocated on, unless other streams have used it since.
+    sole_stream: Option<Stream>,
 }
 
 struct Program {
@@ -104,8 +106,10 @@ impl Program {
         }
         let choice = self.random.u16(..1000);
         match choice {
-            0..400 => _ = self.allocate(None),
-            400..720 => self.free(),
+            0..370 => _ = self.allocate(None),
+            370..418 => self.reallocate(),
+            418..420 => self.change_limit(),
+            420..720 => self.free(),
             720..750 => self.in_host_function(),
             750..758 => self.change_waiting_kernel(),
             758..760 => self.warm_up_and_capture(),
@@ -123,7 +127,7 @@ impl Program {
             _ => self.tolerate(self.rig.pool().trim(0)),
         }
         // Moves and trims wait for the GPU, and so does every free with no stream if the options say so.
-        self.check(matches!(choice, 790..800 | 995..) || self.rig.pool().options().free_waits);
+        self.check(matches!(choice, 418..420 | 790..800 | 995..) || self.rig.pool().options().free_waits);
     }
 
     /// Nothing has gone wrong on the machine, and only a call that `may_wait` has waited for the waiting kernel.
@@ -255,6 +259,24 @@ impl Program {
         self.check(may_wait);
         let buffer = result.inspect_err(|error| self.check_failure(&request, limit, error)).ok()?;
         assert!(buffer.start.is_aligned(request.alignment.max(512)));
+        self.check_apart(buffer, location);
+        if location == Location::Host {
+            self.rig.gpu.touch(buffer.start, buffer.size, buffer.owner);
+        }
+        self.rig.launch(buffer, user);
+        let live = Live { buffer, location, stream: user, sole_stream: Some(user).filter(|_| !captured) };
+        self.live.insert(buffer.start, live);
+        if request.stack {
+            self.scopes.last_mut()?.push(live);
+        }
+        if captured {
+            self.graphs.last_mut()?.1.push(live);
+        }
+        Some(live)
+    }
+
+    /// The new block shares no address and no memory with a live one.
+    fn check_apart(&mut self, buffer: Buffer, location: Location) {
         let below = self.live.range(..buffer.start + buffer.size).next_back();
         assert!(below.is_none_or(|(_, other)| !overlap(buffer, other.buffer)), "two live blocks overlap");
         let memory = self.rig.gpu.physical(buffer.start, buffer.size);
@@ -267,19 +289,53 @@ impl Program {
                 "two blocks share memory"
             );
         }
-        if location == Location::Host {
-            self.rig.gpu.touch(buffer.start, buffer.size, buffer.owner);
+    }
+
+    /// Most sizes stay near the old one, so that a block grows step by step.
+    fn reallocate(&mut self) {
+        let candidates = (0..3).filter_map(|_| self.any_live()).collect::<Vec<_>>();
+        let Some(old) = candidates.into_iter().max_by_key(|live| live.buffer.size) else { return };
+        if old.sole_stream != Some(old.stream) || self.capturing == Some(old.stream) {
+            return;
         }
-        self.rig.launch(buffer, user);
-        let live = Live { buffer, location, stream: user };
-        self.live.insert(buffer.start, live);
-        if request.stack {
-            self.scopes.last_mut()?.push(live);
+        let (start, stream) =
+            (old.buffer.start, if self.random.bool() { old.stream } else { self.running_stream() });
+        self.rig.gpu.order(old.stream, stream);
+        let size = self.random.usize(old.buffer.size / 2..old.buffer.size * 2).clamp(1, self.limit);
+        // The pool may copy the block, and then needs room for all of it.
+        let request = Request::new(size, stream);
+        let (may_wait, result) =
+            (self.may_wait_for(&request), self.rig.pool().reallocate(start, size, stream));
+        self.check(may_wait);
+        match result {
+            Ok(new_start) => {
+                self.live.remove(&start);
+                let buffer = Buffer { start: new_start, size, ..old.buffer };
+                self.check_apart(buffer, Location::Device);
+                self.rig.launch(buffer, stream);
+                let sole_stream = Some(stream).filter(|_| size != old.buffer.size || stream == old.stream);
+                self.live.insert(new_start, Live { buffer, stream, sole_stream, ..old });
+            }
+            Err(error) => {
+                assert_eq!(self.rig.pool().block_info(start).map(|block| block.size), Some(old.buffer.size));
+                // A copy may have been queued before the failure.
+                self.rig.gpu.order(stream, old.stream);
+                if error.status() != Status::Unsupported {
+                    self.check_failure(&request, self.limit, &error);
+                }
+            }
         }
-        if captured {
-            self.graphs.last_mut()?.1.push(live);
-        }
-        Some(live)
+    }
+
+    /// Lowers the limit if the live blocks allow it, and raises it again.
+    fn change_limit(&mut self) {
+        let (pool, lower) = (self.rig.pool(), self.random.usize(..self.limit));
+        let result = pool.set_limit(Location::Device, lower);
+        let usage = self.rig.usage();
+        assert_eq!(usage.limit_bytes, if result.is_ok() { lower } else { self.limit });
+        assert!(usage.held_bytes <= usage.limit_bytes);
+        self.rig.gpu.cancel_failure();
+        pool.set_limit(Location::Device, self.limit).unwrap();
     }
 
     fn check_failure(&self, request: &Request, limit: usize, error: &gpuarena::internal::base::Error) {
@@ -325,7 +381,12 @@ impl Program {
         if self.capturing == Some(stream) {
             self.graphs.last_mut().unwrap().1.push(live);
         }
-        let result = self.rig.try_free(live.buffer.start, stream);
+        let is_own =
+            live.sole_stream.is_some_and(|own| self.capturing != Some(own)) && self.random.u8(..4) == 0;
+        let result = match is_own {
+            true => self.rig.pool().deallocate_on_own_stream(live.buffer.start),
+            false => self.rig.try_free(live.buffer.start, stream),
+        };
         if result.is_ok() {
             self.live.remove(&live.buffer.start);
         }
@@ -345,6 +406,7 @@ impl Program {
         {
             self.rig.gpu.order(live.stream, other);
             self.rig.launch(live.buffer, other);
+            self.live.insert(live.buffer.start, Live { sole_stream: None, ..live });
         }
     }
 

@@ -1,6 +1,7 @@
 //! The table of all options. Each row generates an option's field, default, key, flag and line in the docs.
 
 use std::path::PathBuf;
+use std::time::Duration;
 
 use super::value::Value;
 use super::{Backend, PageMode, Size, SizeRange};
@@ -67,6 +68,8 @@ options! {
         "Device memory to leave free for modules, kernel stacks and other libraries.";
     max_idle: Option<Size> = None, "no cap",
         "The most idle memory that the pool keeps; the rest goes back to the driver. Device and pinned memory count apart, so it may keep this much of each.";
+    trim_after: Option<Duration> = None, "never",
+        "Give idle memory back once the pool has had no call for this long, as in `30s` or `500ms`. It is for a GPU that is shared.";
     max_arenas: usize where 2..=1024 = 128, "128",
         "The most streams that have an arena at once, from 2 to 1024.";
     max_unclean: Option<Size> = None, "no hard bound",

@@ -1,6 +1,7 @@
 //! The types that an option can have, to and from text.
 
 use std::path::PathBuf;
+use std::time::Duration;
 
 use super::Size;
 
@@ -76,6 +77,19 @@ impl Value for Size {
 
     fn write(&self) -> Option<String> {
         Some(self.to_string())
+    }
+}
+
+impl Value for Duration {
+    const PLACEHOLDER: &'static str = "TIME";
+
+    fn read(text: &str) -> Result<Self, String> {
+        humantime::parse_duration(&text.to_lowercase())
+            .map_err(|why| format!("{why}; write a time such as 30s"))
+    }
+
+    fn write(&self) -> Option<String> {
+        Some(humantime::format_duration(*self).to_string())
     }
 }
 

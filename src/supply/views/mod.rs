@@ -5,6 +5,11 @@
 //! the caches. The first cache that gets the freed block takes the pieces instead, and the view is then *kept* and owns
 //! nothing. Fences belong to the pieces, so a stream may use a view over what it has freed itself without a wait.
 
+mod resize;
+
+pub(super) use resize::Lengthened;
+pub use resize::Longer;
+
 use std::sync::Arc;
 
 use super::free_blocks::{FreeBlocks, Offer, Own, choose_runs};
@@ -269,13 +274,14 @@ impl Views {
                 let mut pieces: Vec<Span> = view.block.pieces().map(Block::span).collect();
                 let mut front: Vec<Span> = view.front(view.block.size()).map(|run| run.span).collect();
                 [&mut pieces, &mut front].into_iter().for_each(|spans| spans.sort_by_key(|span| span.start));
+                let (pieces, front) = (resize::joined(pieces), resize::joined(front));
                 assert_eq!(pieces, front, "a block in a view does not own what lies under it");
             }
         }
     }
 
     fn address_bound(&self) -> usize {
-        self.budget.limit().saturating_mul(ADDRESSES_PER_LIMIT).max(LEAST_ADDRESS_BOUND)
+        self.budget.highest_limit().saturating_mul(ADDRESSES_PER_LIMIT).max(LEAST_ADDRESS_BOUND)
     }
 
     /// Returns the longest kept view that is too short for `need`, is all free, and ends with a whole page.
