@@ -27,6 +27,8 @@ set_target_properties(gpuarena_static PROPERTIES OUTPUT_NAME gpuarena EXPORT_NAM
 foreach(library gpuarena gpuarena_static)
   target_include_directories(${library} INTERFACE
     "$<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>" "$<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>")
+  # CMake ignores the features of a language that a project has not enabled, so a C project needs no C++ compiler.
+  target_compile_features(${library} INTERFACE cxx_std_17 cuda_std_17)
 endforeach()
 add_library(gpuarena::gpuarena ALIAS gpuarena)
 add_library(gpuarena::static ALIAS gpuarena_static)

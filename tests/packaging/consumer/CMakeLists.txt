@@ -21,3 +21,8 @@ foreach(library gpuarena static)
   target_compile_options(with_${library} PRIVATE -std=c99 -pedantic -Wall -Wextra -Werror)
   target_link_libraries(with_${library} PRIVATE gpuarena::${library})
 endforeach()
+
+# C++ is enabled only after gpuarena, which must not need it. The target raises this project's standard.
+if(WAY STREQUAL find_package)
+  add_subdirectory(cpp)
+endif()

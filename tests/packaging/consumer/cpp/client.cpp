@@ -1,0 +1,3 @@
+#include <gpuarena/vector.hpp>
+
+template class gpuarena::vector<int>;
