@@ -158,6 +158,19 @@ class pool {
   /// For a block that no GPU work touches any more. It calls no driver, so a stream's host function may use it.
   void deallocate_idle(void* ptr) const { check(gpuarena_deallocate_idle(get(), ptr)); }
 
+  /// Frees on the stream that the block was allocated on.
+  void deallocate_on_own_stream(void* ptr) const { check(gpuarena_deallocate_on_own_stream(get(), ptr)); }
+
+  /// Returns the block's address from now on. If it throws, the block is as it was.
+  [[nodiscard]] void* reallocate(void* ptr, std::size_t size, stream on) const {
+    check((gpuarena_reallocate)(get(), ptr, size, on.get(), &ptr));
+    return ptr;
+  }
+
+  void copy(void* to, const void* from, std::size_t size, stream on) const {
+    check((gpuarena_copy)(get(), to, from, size, on.get()));
+  }
+
   void record_stream(void* ptr, stream also) const { check((gpuarena_record_stream)(get(), ptr, also.get())); }
   void register_stream(stream which) const { check((gpuarena_register_stream)(get(), which.get())); }
   void unregister_stream(stream which) const { check((gpuarena_unregister_stream)(get(), which.get())); }
@@ -169,6 +182,9 @@ class pool {
   void pop_tag(std::uint64_t tag) const { check(gpuarena_pop_tag(get(), tag)); }
   void release_all() const { check(gpuarena_release_all(get())); }
   void trim(std::size_t keep_bytes = 0) const { check(gpuarena_trim(get(), keep_bytes)); }
+  /// Of device memory, or with GPUARENA_HOST of pinned memory.
+  void set_limit(std::size_t bytes, std::uint32_t flags = 0) const { check(gpuarena_set_limit(get(), flags, bytes)); }
+  void reset_peaks() const { check(gpuarena_reset_peaks(get())); }
   void enable_peer_access(int peer_device) const { check(gpuarena_enable_peer_access(get(), peer_device)); }
 
   /// `callback` must not throw.

@@ -2,6 +2,7 @@
 // This header throws nothing of its own, and compiles without exceptions.
 #pragma once
 
+#include <chrono>
 #include <cstddef>
 #include <locale>
 #include <sstream>
@@ -56,6 +57,7 @@ class options {
   options& reserve(const amount& size) { return set("reserve", size.text()); }
   options& headroom(const amount& size) { return set("headroom", size.text()); }
   options& max_idle(const amount& size) { return set("max_idle", size.text()); }
+  options& trim_after(std::chrono::milliseconds quiet) { return set("trim_after", std::to_string(quiet.count()) + "ms"); }
   options& max_unclean(const amount& size) { return set("max_unclean", size.text()); }
   options& max_arenas(std::size_t count) { return set("max_arenas", std::to_string(count)); }
   options& pages(page_mode mode) { return set("pages", name(mode)); }

@@ -7,7 +7,7 @@ function(adapter_test name)
   gpuarena_test(adapters.${name} "GPUARENA_OPTIONS=backend=host adapter_${name}")
 endfunction()
 
-adapter_test(core core.cpp)
+adapter_test(core core.cpp containers.cpp)
 adapter_test(o2 o2.cpp)
 
 adapter_test(tensorflow tensorflow.cpp tensorflow_no_exceptions.cpp)

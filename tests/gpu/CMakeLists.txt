@@ -1,5 +1,5 @@
-gpuarena_program(gpu_streams captures.cpp contexts.cpp kernels.cu per_thread_build.cpp reuse.cpp soak.cpp waits.cpp
-  LINK harness)
+gpuarena_program(gpu_streams captures.cpp contexts.cpp growth.cpp kernels.cu per_thread_build.cpp reuse.cpp soak.cpp
+  waits.cpp LINK harness)
 
 gpuarena_test(virtual "gpu_streams --options backend=cuda --jobs 6 --timeout 20" SUITE streams TIMEOUT 120)
 gpuarena_test(slabs "gpu_streams --options backend=cuda,pages=slabs,host_pages=slabs --jobs 4 --per-process 7 --timeout 20 --soak 1"

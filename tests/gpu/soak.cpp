@@ -25,7 +25,7 @@ using Random = std::mt19937_64;
 class Soak {
  public:
   // With `everything`, it also destroys streams, frees with no stream, and uses tags, captures after a warm-up,
-  // trims, host functions and kernels that wait for the host.
+  // trims, changes of size, host functions and kernels that wait for the host.
   // Above 100 percent, blocks of every kind spill and move.
   Soak(size_t percent, bool everything) : spills_(percent > 100), budget_(limit / 100 * percent), everything_(everything) {
     for (size_t i = 0; i < stream_count; ++i) renew_stream(i);
@@ -64,8 +64,9 @@ class Soak {
       CHECK(saw_views_);
     }
     if (!everything_) return;
-    std::printf("    %zu host functions, %zu waiting kernels\n", host_functions_.load(), waiting_kernels_.load());
-    CHECK(graphs_ > 0 && host_functions_ > 0 && waiting_kernels_ > 0);
+    std::printf("    %zu host functions, %zu waiting kernels, %zu resized blocks\n", host_functions_.load(),
+                waiting_kernels_.load(), resizes_.load());
+    CHECK(graphs_ > 0 && host_functions_ > 0 && waiting_kernels_ > 0 && (spills_ || resizes_ > 0));
   }
 
  private:
@@ -90,6 +91,7 @@ class Soak {
       case 8: return spills_ ? promote() : replace_block(random);
       case 9: case 10: case 11: return free_from_host_function(random);
       case 12: return work_under_waiting_kernel(random);
+      case 13: case 14: case 15: case 16: case 17: case 18: return spills_ ? replace_block(random) : resize_block(random);
       default: return replace_block(random);
     }
   }
@@ -159,6 +161,27 @@ class Soak {
       CUDA(cudaEventRecord(slot.filled, stream));
     });
     if (!slot.block.pointer) live_ -= size;
+  }
+
+  // Only blocks that keep their pages, and small ones, because the budget leaves no room for a large copy.
+  void resize_block(Random &random) {
+    Slot &slot = slots_[random() % slots_.size()];
+    const std::lock_guard lock(slot.mutex);
+    const Block old = slot.block;
+    if (!old.pointer || (old.size > MiB && old.size < 32 * MiB)) return;
+    const size_t kept = old.size - random() % (old.size / 2 + 1), size = kept + take_from_budget(random() % old.size);
+    on_stream(random() % stream_count, [&](cudaStream_t stream) {
+      CUDA(cudaStreamWaitEvent(stream, slot.filled, 0));
+      kernels_.verify(old, stream);
+      if (attempt([&] { return gpuarena_reallocate(pool_, old.pointer, size, stream, &slot.block.pointer); })) {
+        kernels_.verify({slot.block.pointer, std::min(size, old.size) / 8 * 8, old.seed}, stream);
+        slot.block = {slot.block.pointer, size, ++seeds_};
+        kernels_.fill(slot.block, stream);
+        ++resizes_;
+      }
+      CUDA(cudaEventRecord(slot.filled, stream));
+    });
+    live_ -= old.size + (size - kept) - slot.block.size;
   }
 
   // Verifies the block on some stream, and frees it there, on a second stream, or on none.
@@ -285,7 +308,7 @@ class Soak {
   std::atomic<bool> saw_views_{false};
   // Odd during a capture.
   std::atomic<size_t> capture_edges_{0};
-  std::atomic<size_t> live_{0}, seeds_{0}, refusals_{0}, graphs_{0}, host_functions_{0}, waiting_kernels_{0};
+  std::atomic<size_t> live_{0}, seeds_{0}, refusals_{0}, graphs_{0}, host_functions_{0}, waiting_kernels_{0}, resizes_{0};
 };
 
 }  // namespace
