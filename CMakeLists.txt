@@ -27,8 +27,9 @@ set_target_properties(gpuarena_static PROPERTIES OUTPUT_NAME gpuarena EXPORT_NAM
 foreach(library gpuarena gpuarena_static)
   target_include_directories(${library} INTERFACE
     "$<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>" "$<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>")
-  # CMake ignores the features of a language that a project has not enabled, so a C project needs no C++ compiler.
-  target_compile_features(${library} INTERFACE cxx_std_17 cuda_std_17)
+  # CMake refuses a feature whose language is enabled only in another directory, so each depends on the user's compilers.
+  target_compile_features(${library} INTERFACE
+    "$<$<BOOL:$<CXX_COMPILER_ID>>:cxx_std_17>" "$<$<BOOL:$<CUDA_COMPILER_ID>>:cuda_std_17>")
 endforeach()
 add_library(gpuarena::gpuarena ALIAS gpuarena)
 add_library(gpuarena::static ALIAS gpuarena_static)
