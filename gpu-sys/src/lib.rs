@@ -19,6 +19,7 @@ mod constants;
 mod contexts;
 mod cuda;
 mod hip;
+mod mpi;
 mod sharing;
 mod types;
 
@@ -28,5 +29,6 @@ pub use contexts::{Contexts, active_primary, within};
 pub use cuda::{Cuda, GetProcAddress, GetProcAddressV2};
 pub use entries::{Find, Names};
 pub use hip::Hip;
+pub use mpi::is_mpi_library;
 pub use sharing::Sharing;
 pub use types::*;

@@ -14,9 +14,6 @@ pub type Dlsym = unsafe extern "C" fn(*mut c_void, *const c_char) -> *mut c_void
 /// The oldest symbol version of `dlsym` on each architecture, which every later glibc keeps.
 const DLSYM_VERSION: &CStr = if cfg!(target_arch = "x86_64") { c"GLIBC_2.2.5" } else { c"GLIBC_2.17" };
 
-/// Library names up to the first `.`, `-` or `_`.
-const MPI_LIBRARIES: [&[u8]; 5] = [b"libmpi", b"libmpich", b"libucp", b"libuct", b"libucs"];
-
 /// Counts the calls to `dlsym`.
 static LOOKUPS: AtomicU64 = AtomicU64::new(1);
 
@@ -121,10 +118,7 @@ pub fn note_lookup() {
 pub fn has_mpi() -> bool {
     unsafe extern "C" fn is_mpi(library: *mut libc::dl_phdr_info, _: usize, _: *mut c_void) -> c_int {
         // SAFETY: the loader passes a valid record, whose name is a string, empty for the program.
-        let path = unsafe { CStr::from_ptr((*library).dlpi_name) }.to_bytes();
-        let file = path.rsplit(|&byte| byte == b'/').next().unwrap_or_default();
-        let stem = file.split(|byte| b".-_".contains(byte)).next().unwrap_or_default();
-        MPI_LIBRARIES.contains(&stem).into()
+        gpuarena_gpu_sys::is_mpi_library(unsafe { CStr::from_ptr((*library).dlpi_name) }.to_bytes()).into()
     }
     static FOUND: AtomicBool = AtomicBool::new(false);
     static SEARCHED_AT: AtomicU64 = AtomicU64::new(0);

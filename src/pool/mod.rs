@@ -3,6 +3,7 @@
 mod allocate;
 mod free;
 mod ipc;
+mod mpi;
 mod preload;
 mod query;
 mod reallocate;
@@ -26,6 +27,7 @@ use crate::observe::{Observer, Reports, adjust_for_checks};
 use crate::placement::{Moves, Placement};
 use crate::space::Spaces;
 use crate::tags::Tags;
+use mpi::MpiWatch;
 use trimmer::Trimmer;
 
 /// A slow-path flag: the context is gone, and the memory with it.
@@ -45,6 +47,7 @@ pub struct Pool {
     tags: Arc<Tags>,
     placement: Placement,
     imports: Imports,
+    mpi: MpiWatch,
     options: Options,
     callback: Mutex<Option<OomCallback>>,
     /// The counts of failed device requests and of failed pinned requests.
@@ -63,6 +66,7 @@ impl Pool {
         let observer = Observer::new(&spaces, &options, marks)?;
         let tags = Arc::new(Tags::new(spaces.blocks.clone(), options.late_frees));
         let placement = Placement::new(&spaces, tags.clone(), &options, ram);
+        let mpi = MpiWatch::new(&spaces.device, options.pages);
         let imports = Imports::new(spaces.pages.shared_driver(), spaces.fences.clone());
         let flags = (u32::from(observer.is_on()) * OBSERVED)
             | (u32::from(!options.peers.is_empty()) * SEVERAL_CONTEXTS);
@@ -77,6 +81,7 @@ impl Pool {
             tags,
             placement,
             imports,
+            mpi,
             options,
             callback,
             failures,

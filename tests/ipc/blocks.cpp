@@ -2,6 +2,7 @@
 #include <cstring>
 #include <gpuarena/ipc.hpp>
 
+#include "docs/clusters/sharing_between_processes.h"
 #include "processes.hpp"
 
 using namespace ipc;
@@ -184,4 +185,13 @@ CASE(the_cpp_classes_export_and_import) {
   block.reset();
   child.signal();
   child.wait();
+}
+
+CASE(the_page_on_clusters_shares_a_block) {
+  TestPool().skip_on_slabs("a process cannot open its own slab");
+  const gpuarena::pool pool(pool_options().c_str()), other_pool(pool_options().c_str());
+  void *block = pool.allocate(4000, nullptr);
+  write_pattern(block, 4000, 3);
+#include "docs/clusters/sharing_between_processes.inc"
+  CHECK(values != block && has_pattern(values, 4000, 3));
 }

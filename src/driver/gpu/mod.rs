@@ -9,6 +9,7 @@ mod hip_waits;
 mod library;
 mod lookup;
 mod mapping;
+mod mpi;
 mod reach;
 mod runtime;
 mod sharing;
@@ -248,6 +249,10 @@ impl Driver for Gpu {
 
     fn sharing(&self) -> Result<&dyn Sharing> {
         if self.runtime.sharing.is_some() { Ok(self) } else { Err(cannot_share(&self.device)) }
+    }
+
+    fn has_mpi_that_needs_slabs(&self) -> bool {
+        mpi::asks_the_driver()
     }
 
     fn create_stream(&self) -> Result<Stream> {
