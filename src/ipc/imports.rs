@@ -134,8 +134,16 @@ impl Imports {
         self.table.refresh_access()
     }
 
+    /// A plain wait could spoil a capture that is announced while it lasts, so that is made only if a fence
+    /// fails, as it does after a fault.
     fn wait_for(&self, reach: Option<Location>) -> Result<()> {
-        reach.map_or(Ok(()), |reach| self.fences.require_driver().and_then(|()| self.fences.quiesce(reach)))
+        let (Some(reach), fences) = (reach, &self.fences) else { return Ok(()) };
+        fences.require_driver()?;
+        fences.driver().adopt_current_context_unless_lost();
+        match fences.after_all(reach).and_then(|fence| fences.wait_each(&[fence])) {
+            Err(error) if error.status() != Status::Capturing => fences.quiesce(reach),
+            other => other,
+        }
     }
 
     fn map(&self, lease: &Lease, Layout { size, offset, location, slab }: Layout) -> Result<Import> {

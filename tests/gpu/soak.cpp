@@ -25,7 +25,7 @@ using Random = std::mt19937_64;
 class Soak {
  public:
   // With `everything`, it also destroys streams, frees with no stream, and uses tags, captures after a warm-up,
-  // trims, changes of size, host functions and kernels that wait for the host.
+  // trims, changes of size, imports, host functions and kernels that wait for the host.
   // Above 100 percent, blocks of every kind spill and move.
   Soak(size_t percent, bool everything) : spills_(percent > 100), budget_(limit / 100 * percent), everything_(everything) {
     for (size_t i = 0; i < stream_count; ++i) renew_stream(i);
@@ -64,9 +64,9 @@ class Soak {
       CHECK(saw_views_);
     }
     if (!everything_) return;
-    std::printf("    %zu host functions, %zu waiting kernels, %zu resized blocks\n", host_functions_.load(),
-                waiting_kernels_.load(), resizes_.load());
-    CHECK(graphs_ > 0 && host_functions_ > 0 && waiting_kernels_ > 0 && (spills_ || resizes_ > 0));
+    std::printf("    %zu host functions, %zu waiting kernels, %zu resized blocks, %zu imports\n", host_functions_.load(),
+                waiting_kernels_.load(), resizes_.load(), imports_.load());
+    CHECK(graphs_ > 0 && host_functions_ > 0 && waiting_kernels_ > 0 && (spills_ || resizes_ > 0) && (slabs_ || imports_ > 0));
   }
 
  private:
@@ -92,6 +92,7 @@ class Soak {
       case 9: case 10: case 11: return free_from_host_function(random);
       case 12: return work_under_waiting_kernel(random);
       case 13: case 14: case 15: case 16: case 17: case 18: return spills_ ? replace_block(random) : resize_block(random);
+      case 19: return slabs_ ? replace_block(random) : use_through_an_import(random);
       default: return replace_block(random);
     }
   }
@@ -248,6 +249,22 @@ class Soak {
     });
   }
 
+  // Only the import keeps the block while it is verified.
+  void use_through_an_import(Random &random) {
+    on_stream(random() % stream_count, [&](cudaStream_t stream) {
+      Block block = try_filled(1 + random() % (8 * MiB), stream, stream);
+      void *exported = block.pointer;
+      if (!exported) return;
+      gpuarena_ipc_handle handle;
+      OK(gpuarena_export(pool_, exported, &handle, nullptr));
+      OK(gpuarena_import(pool_, &handle, 0, &block.pointer, nullptr));
+      pool_.free(exported, stream);
+      launch(&Kernels::verify, block, stream);
+      OK(gpuarena_close_import(pool_, block.pointer));
+      ++imports_;
+    });
+  }
+
   // The pool is near its limit, where it may rightly wait for the kernel, so that gives up after a while.
   void work_under_waiting_kernel(Random &random) {
     const std::unique_lock lock(waiting_mutex_, std::try_to_lock);
@@ -309,6 +326,7 @@ class Soak {
   // Odd during a capture.
   std::atomic<size_t> capture_edges_{0};
   std::atomic<size_t> live_{0}, seeds_{0}, refusals_{0}, graphs_{0}, host_functions_{0}, waiting_kernels_{0}, resizes_{0};
+  std::atomic<size_t> imports_{0};
 };
 
 }  // namespace

@@ -56,12 +56,17 @@ CASE(an_import_holds_its_block_through_every_kind_of_free) {
       [&](void *block) { pool.free(block), OK(gpuarena_pop_tag(pool, 1)); },
       [&](void *block) { pool.free(block, GPUARENA_NO_STREAM), OK(gpuarena_pop_tag(pool, 1)); },
       [&](void *block) { OK(gpuarena_deallocate_idle(pool, block)), OK(gpuarena_pop_tag(pool, 1)); },
+      [&](void *block) {
+        void *smaller = nullptr;
+        OK(gpuarena_reallocate(pool, block, MiB, nullptr, &smaller));
+        pool.free(smaller), OK(gpuarena_pop_tag(pool, 1));
+      },
       [&](void *) { OK(gpuarena_release_all(pool)); },
       [&](void *) { OK(gpuarena_pop_tag(pool, 1)); },
   };
   for (const auto &free : frees) {
     OK(gpuarena_push_tag(pool, 1));
-    void *block = pool.allocate(size, nullptr, &free == &frees[4] ? GPUARENA_STACK : 0);
+    void *block = pool.allocate(size, nullptr, &free == std::end(frees) - 1 ? GPUARENA_STACK : 0);
     const Offer offered = offer(pool, block, size, &free - frees);
     child.send(offered);
     child.wait();
@@ -225,6 +230,40 @@ CASE(a_close_keeps_the_block_until_queued_work_has_finished) {
   child.wait();
   CHECK(can_overwrite(pool, size));
   child.signal();
+}
+
+CASE(an_exporter_answers_while_it_captures_and_while_it_waits_for_the_importer) {
+  if (!has_option("backend=cuda")) skip("it needs CUDA's captures");
+  constexpr int global_mode = 0;
+  const Child child([](const Channel &parent) {
+    const TestPool pool;
+    const Stream stream;
+    void *graph = nullptr, *block = nullptr;
+    const auto first = parent.receive<Offer>();
+    CHECK_EQ(call_cuda("cuStreamBeginCapture_v2", static_cast<void *>(stream), global_mode), 0);
+    pool.allocate_and_free(100, stream);
+    OK(gpuarena_import(pool, &first.handle, 0, &block, nullptr));
+    OK(gpuarena_close_import(pool, block));
+    CHECK_EQ(call_cuda("cuStreamEndCapture", static_cast<void *>(stream), &graph), 0);
+    parent.signal();
+    const auto second = parent.receive<Offer>();
+    usleep(50000);
+    accept(pool, second);
+    parent.signal();
+  });
+  const TestPool pool;
+  const Stream stream;
+  void *graph = nullptr, *block = pool.allocate(size);
+  Offer offered{{}, size, 1};
+  write_pattern(block, size, 1);
+  CHECK_EQ(call_cuda("cuStreamBeginCapture_v2", static_cast<void *>(stream), global_mode), 0);
+  OK(gpuarena_export(pool, block, &offered.handle, nullptr));
+  child.send(offered);
+  child.wait();
+  CHECK_EQ(call_cuda("cuStreamEndCapture", static_cast<void *>(stream), &graph), 0);
+
+  Backend::get().queue(stream, [&] { child.send(offered), child.wait(); });
+  CHECK_EQ(call_cuda("cuCtxSynchronize"), 0);
 }
 
 CASE(a_lost_context_ends_its_exports_and_imports) {
