@@ -1,8 +1,8 @@
 // gpuarena/cycles.hpp, on backends whose device memory the CPU may touch.
-#include <gpuarena/cycles.hpp>
 #include <thread>
 
 #include "../../examples-cpp/cycles_render/device_memory.hpp"
+#include "docs/cycles/a_renderer_of_your_own.h"
 #include "fixture.hpp"
 
 using namespace fallback;
@@ -175,4 +175,12 @@ CASE(cycles_leaves_no_stale_host_pointer_when_a_copy_back_fails) {
   }
   CHECK(!first.host_pointer && !second.shared_pointer && second.is_at(second.host_pointer));
   CHECK_EQ(device.get_pool().stats(GPUARENA_HOST).held_bytes, 0);
+}
+
+CASE_WITH(OwnProcess, cycles_the_page_uploads_a_texture) {
+  setenv("GPUARENA_OPTIONS", pool_options().c_str(), 1);
+  const auto copy = [](void *to, const void *from, size_t size) { std::memcpy(to, from, size); };
+  Image texture;
+#include "docs/cycles/a_renderer_of_your_own.inc"
+  CHECK(texture.is_at(Device::pointer_of(texture)));
 }
