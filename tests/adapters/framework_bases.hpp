@@ -1,9 +1,12 @@
-// Base classes with the signatures of those in O2 and TensorFlow, which no package registry offers as headers.
+// Base classes with the signatures of those in O2, which no package registry offers, and of TensorFlow, which is too
+// large to fetch for every run.
 #pragma once
 
 #include <cstddef>
 #include <cstdint>
 #include <functional>
+#include <optional>
+#include <string>
 #include <utility>
 #include <vector>
 
@@ -41,10 +44,14 @@ class itsmft_base {
   virtual void pushTagOnStack(std::uint64_t) = 0;
   virtual void popTagOffStack(std::uint64_t) = 0;
 
-  void* allocate(std::size_t size) { return allocate(size, 2); }
+  void* allocate(std::size_t size) { return allocate(size, type_); }
+  void setType(Type type) noexcept { type_ = type; }
+
+ private:
+  Type type_ = 1;
 };
 
-/// Like tsl::SubAllocator.
+/// Like tsl::SubAllocator before it had GetMemoryType.
 class sub_allocator_base {
  public:
   using Visitor = std::function<void(void*, int, std::size_t)>;
@@ -66,4 +73,25 @@ class sub_allocator_base {
 
  private:
   std::vector<Visitor> on_alloc_, on_free_;
+};
+
+/// Like tsl::Allocator.
+class allocator_base {
+ public:
+  struct stats {
+    std::int64_t num_allocs = 0, bytes_in_use = 0, peak_bytes_in_use = 0, largest_alloc_size = 0;
+    std::optional<std::int64_t> bytes_limit, pool_bytes, peak_pool_bytes;
+  };
+  enum class memory_type { kUnknown, kDevice };
+
+  virtual ~allocator_base() = default;
+  virtual std::string Name() = 0;
+  virtual void* AllocateRaw(std::size_t alignment, std::size_t num_bytes) = 0;
+  virtual void DeallocateRaw(void* ptr) = 0;
+  virtual bool TracksAllocationSizes() const { return false; }
+  virtual std::size_t RequestedSize(const void*) const { return 0; }
+  virtual std::optional<stats> GetStats() { return {}; }
+  virtual bool ClearStats() { return false; }
+  virtual void SetStreamAndPreallocateMemory(void*) {}
+  virtual memory_type GetMemoryType() const { return memory_type::kUnknown; }
 };

@@ -1,12 +1,12 @@
 // The O2 adapter on the host backend, through a pointer to each version of its base class.
 #include <algorithm>
 #include <cstring>
-#include <gpuarena/o2.hpp>
 #include <random>
 #include <vector>
 
 #include "adapters/throws.hpp"
 #include "adapters/framework_bases.hpp"
+#include "docs/o2/top.h"
 
 using namespace gpuarena;
 
@@ -39,7 +39,10 @@ struct fixture {
 
 CASE_ON_BOTH_BASES(the_type_chooses_the_memory) {
   const auto flags = [&](void* ptr) { return o2.memory.block_info(ptr).flags; };
-  CHECK_EQ(flags(o2.base.allocate(4)), 0);
+  // With no type set, the newer base asks for host memory. The older leaves that to the adapter.
+  const std::uint32_t unset = std::is_same_v<decltype(o2.base), its_base&> ? 0 : GPUARENA_HOST;
+  CHECK_EQ(flags(o2.base.allocate(4)), unset);
+  o2.base.setType(o2_gpu);
   CHECK_EQ(flags(o2.adapter.allocate(4)), 0);
   o2.base.pushTagOnStack(iteration);
   CHECK_EQ(flags(o2.take(4, o2_gpu)), 0);
@@ -144,4 +147,22 @@ CASE_ON_BOTH_BASES(threads_share_one_tag_stack) {
   CHECK_EQ(o2.live(), 4000);
   o2.base.popTagOffStack(iteration);
   CHECK_EQ(o2.live(), 0);
+}
+
+namespace o2::its {
+using ExternalAllocator = its_base;
+}
+
+CASE(the_port_on_the_page_gives_the_tracker_an_allocator) {
+  struct {
+    void setGPUAllocator(std::shared_ptr<its_base> given) { allocator = std::move(given); }
+    std::shared_ptr<its_base> allocator;
+  } storage, *tracker = &storage;
+#include "docs/o2/top.inc"
+  void* block = tracker->allocator->allocate(100);
+  gpuarena_pool* owner = nullptr;
+  OK(gpuarena_pool_of(block, &owner));
+  // The base class has no virtual destructor, but the shared pointer knows the adapter's.
+  tracker->allocator.reset();
+  CHECK(gpuarena_pool_of(block, &owner) != GPUARENA_OK);
 }
