@@ -1,6 +1,6 @@
-// A replacement for GpuVirtualMemAllocator, the SubAllocator beneath the BFC allocator of TensorFlow and XLA:
+// A SubAllocator whose blocks are contiguous, to go beneath the BFC allocator of TensorFlow and XLA:
 //
-//   using GpuVirtualMemAllocator = gpuarena::tensorflow_allocator<tsl::SubAllocator>;
+//   auto pages = gpuarena::tensorflow_allocator<tsl::SubAllocator>::Create({}, {}, device, address_bytes);
 //
 // Like TensorFlow, it does without exceptions. After a failure `gpuarena_last_error` says why.
 #pragma once
@@ -11,12 +11,28 @@
 #include <functional>
 #include <gpuarena/options.hpp>
 #include <memory>
+#include <type_traits>
+#include <utility>
 #include <vector>
 
 namespace gpuarena {
 
+namespace detail {
+/// `Base`, which reports device memory if it has a call for that.
+template <class Base, class = void>
+struct tensorflow_on_device : Base {
+  using Base::Base;
+};
 template <class Base>
-class tensorflow_allocator final : public Base {
+struct tensorflow_on_device<Base, std::void_t<decltype(std::declval<Base&>().GetMemoryType())>> : Base {
+  using Base::Base;
+  using memory_type = decltype(std::declval<Base&>().GetMemoryType());
+  memory_type GetMemoryType() const override { return memory_type::kDevice; }
+};
+}  // namespace detail
+
+template <class Base>
+class tensorflow_allocator final : public detail::tensorflow_on_device<Base> {
  public:
   using Visitor = std::function<void(void*, int, std::size_t)>;
 
@@ -60,7 +76,7 @@ class tensorflow_allocator final : public Base {
 
  private:
   tensorflow_allocator(const std::vector<Visitor>& alloc_visitors, const std::vector<Visitor>& free_visitors)
-      : Base(alloc_visitors, free_visitors) {}
+      : detail::tensorflow_on_device<Base>(alloc_visitors, free_visitors) {}
 
   // Run by the range, and not from Alloc and Free, so that a refused call visits nothing.
   static void after_map(void* ptr, int device, std::size_t size, void* self) noexcept {
