@@ -13,6 +13,14 @@ adapter_test(o2 o2.cpp)
 adapter_test(tensorflow tensorflow.cpp tensorflow_no_exceptions.cpp)
 set_source_files_properties(tensorflow_no_exceptions.cpp PROPERTIES COMPILE_OPTIONS "-fno-exceptions")
 
+# These also run on the stand-in for the CUDA driver, and on a GPU.
+gpuarena_program(adapter_hosts cycles_mixin.cpp hosts.cpp ../gpu/kernels.cu LINK harness)
+target_include_directories(adapter_hosts PRIVATE standins)
+add_dependencies(adapter_hosts standin_cuda)
+gpuarena_test(adapters.hosts_on.host "adapter_hosts --options backend=host")
+gpuarena_test(adapters.hosts_on.cuda "STANDIN_DEVICES=4 LD_LIBRARY_PATH=standin/cuda adapter_hosts --options backend=cuda")
+gpuarena_test(adapters "adapter_hosts --options backend=cuda --jobs 4 --per-process 3 --timeout 20" SUITE hosts)
+
 add_library(per_thread_half OBJECT stream_mode.cpp)
 target_compile_definitions(per_thread_half PRIVATE CUDA_API_PER_THREAD_DEFAULT_STREAM)
 target_link_libraries(per_thread_half PRIVATE gpuarena::gpuarena gpuarena_warnings)
