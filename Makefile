@@ -8,7 +8,7 @@ BUILD ?= build
 PORTABLE ?=
 MAKEFLAGS += --no-print-directory
 
-.PHONY: all help install demo configure programs check test tsan asan compat gpu-bundle package source-archive \
+.PHONY: all help install demo configure programs check test tsan asan hosts compat gpu-bundle package source-archive \
 	header abi lint clean
 .NOTPARALLEL:
 all:
@@ -43,7 +43,7 @@ demo: all  ## install into build/prefix, build an example against that, and repl
 
 configure: $(NVTX_TOOL) $(NEW_CMAKE_TOOL) $(OLD_GLIBC) $(CUDA_TOOL) $(RMM_TOOLS) $(HIP_TOOLS)
 	@$(NEW_CMAKE) $(SETTINGS) -B $(TESTS) -DGPUARENA_BUILD_TESTS=ON \
-		-DCMAKE_CUDA_COMPILER=$(NVCC) -DGPUARENA_TOOLS=$(TOOLS)
+		-DCMAKE_CUDA_COMPILER=$(NVCC) -DGPUARENA_TOOLS=$(TOOLS) '-DGPUARENA_HOSTS=$(subst $() ,;,$(WITH_HOSTS))'
 
 programs: configure  ## build the C, C++ and CUDA tests and benchmarks, or only TARGETS='a b'
 	@$(NEW_CMAKE) --build $(TESTS) -j $(JOBS) $(if $(TARGETS),--target $(TARGETS))
@@ -60,7 +60,10 @@ tsan: $(RUST_TOOL)  ## the threaded Rust tests under ThreadSanitizer, or those w
 asan: $(RUST_TOOL)  ## the offset and record code, and the random programs, under AddressSanitizer; also takes ONLY
 	cmake/sanitize address $(RUST_TOOL) $(RUST_TARGET) $(or $(ONLY),fit:: blocks:: boundary:: model::)
 
-compat: tsan asan  ## the checks that are too slow for CI, or download too much
+hosts: $(addprefix $(TOOLS)/,$(HOSTS))  ## the adapters in the real hosts, or in only HOSTS='amrex-26.10'
+	@$(MAKE) check 'WITH_HOSTS=$(HOSTS)' TARGETS=compat 'ONLY=^compat\.|^adapters\.(cccl|rmm_2[4-9])'
+
+compat: hosts tsan asan  ## the checks that are too slow for CI, or download too much
 
 gpu-bundle: configure  ## gpu-bundle/, to run the GPU tests and benchmarks elsewhere; TRACES=DIR adds traces
 	@$(NEW_CMAKE) --build $(TESTS) -j $(JOBS) --target gpu_bundle

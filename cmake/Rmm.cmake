@@ -2,7 +2,7 @@
 
 set(GPUARENA_TOOLS "${PROJECT_SOURCE_DIR}/.tools" CACHE PATH "The folder that `make configure` fetched into")
 
-foreach(release 24.12 25.12 26.10)
+function(gpuarena_import_rmm release)
   set(root "${GPUARENA_TOOLS}/rmm-${release}")
   if(NOT EXISTS "${root}")
     message(FATAL_ERROR "The tests need RMM ${release} in ${root}: run `make configure`")
@@ -13,6 +13,15 @@ foreach(release 24.12 25.12 26.10)
   add_library(rmm_${release} INTERFACE IMPORTED)
   target_include_directories(rmm_${release} INTERFACE ${folders})
   target_link_libraries(rmm_${release} INTERFACE ${libraries})
+  if(release VERSION_LESS 26.06)
+    target_compile_definitions(rmm_${release} INTERFACE LIBCUDACXX_ENABLE_EXPERIMENTAL_MEMORY_RESOURCE)
+  else()
+    target_compile_features(rmm_${release} INTERFACE cxx_std_20 cuda_std_20)
+  endif()
+endfunction()
+
+foreach(release 24.12 25.12 26.10)
+  gpuarena_import_rmm(${release})
 endforeach()
 
 # 24.12 predates CUDA 13, so it comes with the headers and runtime of CUDA 12.
@@ -21,7 +30,4 @@ target_include_directories(rmm_24.12 INTERFACE
   "${root}/librmm/include/rapids/libcudacxx" "${root}/nvidia/cuda_runtime/include" "${root}/nvidia/cuda_nvcc/include")
 target_link_libraries(rmm_24.12 INTERFACE "${root}/nvidia/cuda_runtime/lib/libcudart.so.12")
 
-target_compile_definitions(rmm_24.12 INTERFACE LIBCUDACXX_ENABLE_EXPERIMENTAL_MEMORY_RESOURCE)
-target_compile_definitions(rmm_25.12 INTERFACE LIBCUDACXX_ENABLE_EXPERIMENTAL_MEMORY_RESOURCE)
-target_compile_features(rmm_26.10 INTERFACE cxx_std_20 cuda_std_20)
-set(GPUARENA_RMM_LIBRARIES ${libraries})
+get_target_property(GPUARENA_RMM_LIBRARIES rmm_26.10 INTERFACE_LINK_LIBRARIES)

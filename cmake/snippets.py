@@ -1,11 +1,13 @@
 """Turns the C, C++ and diff blocks of the docs into files that tests include.
 
     snippets.py SOURCE OUTPUT   writes the files
-    snippets.py SOURCE          fails if no test includes some block
+    snippets.py SOURCE          fails if no test includes some block, or a port is not as long as its page says
 
 A block is named after its page and heading: `docs/cpp/stream_0`, `docs/cpp/top` before the first subheading, and
 `docs/cpp/top_2` for a second block there. NAME.h has its #include lines and its definitions of functions and classes,
 for file scope. NAME.inc has the rest. Of a diff, both have the lines that it adds to the files that are not CMake's.
+
+A port is a diff, or a block that follows the words "N changed lines". A line that replaces another counts once.
 """
 
 import re
@@ -14,6 +16,7 @@ from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 
+LONGEST_PORT = 10
 Lines = list[tuple[int, str]]
 PIECE = re.compile(r"^```(?P<language>\w*)\n(?P<code>.*?)^```$|^##+ (?P<heading>[^\n]*)", re.MULTILINE | re.DOTALL)
 DEFINITION = re.compile(r"(struct|class|template)\b.*[^;]$|(?!(if|for|while|switch)\b)\w[^=;\[]*\) \{$")
@@ -29,8 +32,12 @@ def added_code(diff: Lines) -> Lines:
     return added
 
 
+def pages(source: Path) -> list[Path]:
+    return [source / "README.md", *sorted(source.glob("docs/*.md"))]
+
+
 def blocks(source: Path) -> Iterator[tuple[str, Path, Lines]]:
-    for page in [source / "README.md", *sorted(source.glob("docs/*.md"))]:
+    for page in pages(source):
         text, heading = page.read_text(encoding="utf-8"), "top"
         seen: Counter[str] = Counter()
         for piece in PIECE.finditer(text):
@@ -80,8 +87,28 @@ def untested(source: Path) -> list[str]:
     ]
 
 
+def changed_lines(language: str, code: str) -> int:
+    if language != "diff":
+        return sum(1 for line in code.splitlines() if line.strip())
+    signs = "".join(line[:1] if line and not line.startswith("+++") else " " for line in code.splitlines())
+    return sum(max(run.count("+"), run.count("-")) for run in signs.split())
+
+
+def miscounted(source: Path) -> Iterator[str]:
+    for page in pages(source):
+        text = page.read_text(encoding="utf-8")
+        for piece in PIECE.finditer(text):
+            paragraph = text[: piece.start()].rstrip().rpartition("\n\n")[2]
+            claim = re.search(r"(\d+)\s+changed\s+lines", paragraph)
+            if piece["code"] and (claim or piece["language"] == "diff"):
+                count = changed_lines(piece["language"], piece["code"])
+                if not claim or int(claim[1]) != count or count > LONGEST_PORT:
+                    yield f"{page.name}: a port has {count} changed lines. Say so, and keep it within {LONGEST_PORT}."
+
+
 if __name__ == "__main__":
     if len(sys.argv) == 3:
         write(Path(sys.argv[1]), Path(sys.argv[2]))
     else:
-        sys.exit("\n".join(untested(Path(sys.argv[1]))) or 0)
+        root = Path(sys.argv[1])
+        sys.exit("\n".join([*untested(root), *miscounted(root)]) or 0)

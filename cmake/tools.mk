@@ -95,3 +95,17 @@ RUST_TARGET := $(shell uname -m)-unknown-linux-gnu
 RUST_TOOL := $(TOOLS)/rust-1.95.0
 $(RUST_TOOL):
 	$(call fetch_from_conda,--no-deps $(addsuffix =1.95.0,rust rust-src rust-std-$(RUST_TARGET)))
+
+# The hosts that `make hosts` adds to those of `make test`. The two releases of RMM lie on either side of the end of its
+# base class, and those of ONNX Runtime on either side of its streams.
+HOSTS ?= rmm-26.04 rmm-26.06 tensorflow-2.22.1 amrex-26.10 onnxruntime-1.20.1 onnxruntime-1.24.2
+
+$(TOOLS)/rmm-26.04 $(TOOLS)/rmm-26.06: $(TOOLS)/rmm-%:
+	$(call fetch,--no-deps librmm-cu13==$*.0 rapids-logger==0.2.3)
+$(TOOLS)/tensorflow-%:
+	$(call fetch,--no-deps --python-version 3.12 tensorflow==$*,\
+		mv tensorflow/include tensorflow/libtensorflow_framework.so.2 . && rm -rf tensorflow bin)
+$(TOOLS)/amrex-%:
+	$(call fetch_from_conda,'amrex=$*=nompi_dp*')
+$(TOOLS)/onnxruntime-%:
+	$(call fetch_from_conda,'onnxruntime-cpp=$*=*cpu')

@@ -13,7 +13,7 @@ using gpuarena::rmm_resource;
 
 namespace {
 
-static_assert(GPUARENA_RMM_HAS_BASE_CLASS == (RMM_VERSION_MAJOR < 26));
+static_assert(GPUARENA_RMM_HAS_BASE_CLASS == (RMM_VERSION_MAJOR * 100 + RMM_VERSION_MINOR <= 2604));
 const char* const small_host = "backend=host,limit=256MiB";
 
 // Through the type-erased reference by which RMM's containers call a resource.
