@@ -10,7 +10,7 @@ use crate::fence::Fence;
 use crate::memory::find_block;
 use crate::pool::{Memory, Order};
 use crate::summary::{PASSED_ON, POOLED};
-use crate::{contexts, cuda, ledger, process, waits};
+use crate::{contexts, cuda, ledger, process, streams, waits};
 
 /// Where a block of ours came from.
 #[derive(Clone, Copy)]
@@ -137,7 +137,8 @@ pub fn free_on_stream(address: usize, stream: Stream, real: impl Fn() -> Code) -
         if no_capture.is_none() && cuda::common().is_capturing(stream.0)? {
             return Err(INVALID_VALUE);
         }
-        let user = cuda::context_of(stream, current)?;
+        let known = streams::recall(stream).map(|known| known.context.handle);
+        let user = known.map_or_else(|| cuda::context_of(stream, current), Ok)?;
         match (allocator, no_capture) {
             (Some(allocator), Some(no_capture)) if user == allocator.context.handle => {
                 allocator.free(address, Order::Stream(stream), current == Some(user), &no_capture)

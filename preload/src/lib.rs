@@ -40,6 +40,8 @@ mod allocator;
 
 mod contexts;
 
+mod streams;
+
 mod mempools;
 
 mod mempool_stats;

@@ -13,7 +13,7 @@ use crate::context::Others;
 use crate::contexts::{self, Entry};
 use crate::pool::Memory;
 use crate::summary::{self, Peaks};
-use crate::{cuda, ledger, mempools, peers, process, settings, waits};
+use crate::{cuda, ledger, mempools, peers, process, settings, streams, waits};
 
 /// How long an allocation waits for another thread that is creating a pool.
 const PATIENCE: Duration = Duration::from_secs(1);
@@ -89,6 +89,7 @@ pub fn end(entry: &Entry, ending: impl FnOnce() -> Code) -> Code {
 /// stream-ordered blocks stay. Other threads cannot use the pool during `ending`. If that fails, nothing changes.
 pub fn release_memory(entry: &Entry, ending: impl FnOnce() -> Code) -> Code {
     record_peaks();
+    streams::forget_all();
     let allocator = entry.allocator.get();
     let pool = allocator.and_then(Allocator::close);
     let code = captures::end_context(entry.context.handle, ending);

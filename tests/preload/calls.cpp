@@ -41,6 +41,26 @@ CASE(pages_cost_three_queries_more_than_the_pools_own_warm_pair) {
   CHECK_EQ(hooked, own + 3);
 }
 
+// Each call asks only for the current context.
+CASE(pages_cost_two_queries_more_than_the_pools_own_warm_pair_on_a_stream) {
+  COUNT_CALLS(cuCtxGetCurrent), COUNT_CALLS(cuCtxGetId), COUNT_CALLS(cuStreamGetCtx), COUNT_CALLS(cuDeviceGetMemPool);
+  COUNT_CALLS(cuCtxPushCurrent_v2), COUNT_CALLS(cuStreamIsCapturing), COUNT_CALLS(cuEventRecord);
+  start();
+  const CUstream stream = make_stream();
+  gpuarena_pool *pool = pool_of(allocate(KiB));
+  const int own = calls_when_warm([&] {
+    void *block = nullptr;
+    OK(gpuarena_allocate(pool, KiB, stream, &block));
+    OK(gpuarena_deallocate(pool, block, stream));
+  });
+  const int hooked = calls_when_warm([&] {
+    CUdeviceptr block = 0;
+    CU(cuMemAllocAsync(&block, KiB, stream));
+    CU(cuMemFreeAsync(block, stream));
+  });
+  CHECK_EQ(hooked, own + 2);
+}
+
 CASE(a_driver_that_lacks_a_required_function_gets_every_call) {
   replace_entry("cuDevicePrimaryCtxRelease_v2", nullptr);
   start();

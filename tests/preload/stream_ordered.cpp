@@ -157,6 +157,20 @@ CASE(contract_async_calls_on_a_stream_need_no_current_context) {
   CU(cuCtxSetCurrent(context));
 }
 
+CASE(contract_async_blocks_are_on_the_device_of_a_stream_whose_handle_was_anothers) {
+  for (const int device : {1, 0, 1}) {
+    start(device);
+    const CUstream stream = make_stream();
+    start(0);
+    const CUdeviceptr block = allocate_async(KiB, stream);
+    int found = -1;
+    CU(cuPointerGetAttribute(&found, CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL, block));
+    CHECK_EQ(found, device);
+    CU(cuMemFreeAsync(block, stream));
+    CU(cuStreamDestroy(stream));
+  }
+}
+
 CASE(contract_async_blocks_of_threads_stay_apart) {
   const CUcontext context = start();
   on_threads(4, [&](size_t thread) {

@@ -160,6 +160,8 @@ hooks! {
     [cuStreamEndCapture @ 10000] (stream: Stream, graph: Word) => captures::end(stream, real);
     [cuStreamEndCapture_ptsz @ 10000] (stream: Stream, graph: Word) =>
         captures::end(stream.or(Stream::PER_THREAD), real);
-    [cuStreamDestroy @ 2000, cuStreamDestroy_v2 @ 4000] (stream: Stream) =>
-        captures::destroy_stream(stream, real);
+    [cuStreamDestroy @ 2000, cuStreamDestroy_v2 @ 4000] (stream: Stream) => {
+        streams::forget_all();
+        captures::destroy_stream(stream, real)
+    };
 }

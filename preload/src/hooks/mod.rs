@@ -18,7 +18,7 @@ use crate::cuda::outside_host_functions;
 use crate::pool::Memory;
 use crate::{
     captures, copies, frees, ipc, lifecycle, loader, memory, mempool_stats, mempools, nesting, peers,
-    primaries, queries, shortage, stream_ordered,
+    primaries, queries, shortage, stream_ordered, streams,
 };
 
 pub struct Hook {
