@@ -64,7 +64,7 @@ gpuarena_program(preload_rmm programs/rmm.cpp CUDA STANDALONE LINK rmm_26.10)
 set_target_properties(preload_replay preload_rmm PROPERTIES EXCLUDE_FROM_ALL ON)
 gpuarena_script(preload_compare.py programs/preload_framework.py)
 
-foreach(scenario loops libraries fill turns exchange contract host_functions replay async_clients)
+foreach(scenario loops libraries fill turns exchange contract host_functions replay async_clients shared_tensors)
   gpuarena_test(${scenario} "python3 bin/preload_compare.py ${scenario}" SUITE preload TIMEOUT 90)
 endforeach()
 gpuarena_test(whole_waits

@@ -111,14 +111,17 @@ def find_library(name):
     return next((path for folder in folders for path in sorted(glob.glob(f"{folder}/lib{name}.so.*"))), None)
 
 
+def framework(name):
+    return [sys.executable, str(Path(__file__).with_name("preload_framework.py")), name]
+
+
 def libraries():
-    script = str(Path(__file__).with_name("preload_framework.py"))
     rows = {}
     for name in ("cublas", "cufft", "torch", "cupy", "jax", "numba"):
         if path := find_library(name):
             rows[name] = (["preload_libraries", name, path], POOLED)
         elif importlib.util.find_spec(name):
-            rows[name] = ([sys.executable, script, name], POOLED)
+            rows[name] = (framework(name), POOLED)
         else:
             print(f"{name}: skipped, not installed")
     if not rows:
@@ -127,10 +130,9 @@ def libraries():
 
 
 def async_clients():
-    script = str(Path(__file__).with_name("preload_framework.py"))
     rows = {"RMM": (["preload_rmm"], POOLED)}
     for name in filter(importlib.util.find_spec, ("torch", "jax")):
-        rows[name] = ([sys.executable, script, f"{name}_async"], POOLED)
+        rows[name] = (framework(f"{name}_async"), POOLED)
     pairs = compare(rows)
     figures = {
         title: [{name: int(value) for name, value in program.lines["bytes"].items()} for program in pair]
@@ -146,6 +148,12 @@ def async_clients():
             assert abs(ours[name] - theirs[name]) <= theirs[name] / 50, (title, name)
         assert ours["used"] <= ours["reserved"] <= ours["peak reserved"] <= 1.5 * theirs["peak reserved"], title
         assert ours["used after a trim"] <= ours["reserved after a trim"] < ours["reserved"], title
+
+
+def shared_tensors():
+    if not importlib.util.find_spec("torch"):
+        sys.exit(SKIPPED)
+    compare({"torch.multiprocessing": (framework("torch_shared"), POOLED)})
 
 
 def replay():
@@ -254,5 +262,16 @@ if __name__ == "__main__":
     if not has_gpu():
         print("skipped: no GPU")
         sys.exit(SKIPPED)
-    scenarios = (loops, libraries, fill, turns, exchange, contract, host_functions, replay, async_clients)
+    scenarios = (
+        loops,
+        libraries,
+        fill,
+        turns,
+        exchange,
+        contract,
+        host_functions,
+        replay,
+        async_clients,
+        shared_tensors,
+    )
     {scenario.__name__: scenario for scenario in scenarios}[sys.argv[1]]()

@@ -72,6 +72,35 @@ def torch_async_step():
     return step
 
 
+def double_tensors(tensors, replies):
+    while True:
+        tensor = tensors.get()
+        total = tensor.mul_(2).sum().item()
+        del tensor
+        replies.put(total)
+
+
+def torch_shared_step():
+    """A child doubles each tensor in place. Emptying the cache gives the next one a new block at an old address."""
+    import torch
+
+    context = torch.multiprocessing.get_context("spawn")
+    tensors, replies = context.SimpleQueue(), context.Queue()
+    context.Process(target=double_tensors, args=(tensors, replies), daemon=True).start()
+
+    def step(number):
+        tensor = torch.full((1 + number * 104729 % 5_000_000,), number, device="cuda")
+        tensors.put(tensor)
+        total = replies.get(timeout=60)
+        assert total == tensor.sum().item() == 2 * number * len(tensor)
+        del tensor
+        torch.cuda.ipc_collect()
+        torch.cuda.empty_cache()
+        return total
+
+    return step
+
+
 def jax_async_step():
     os.environ.update(XLA_PYTHON_CLIENT_PREALLOCATE="false")
     return jax_step("cuda_async")
