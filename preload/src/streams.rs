@@ -15,8 +15,11 @@ use crate::allocator::Allocator;
 const SLOTS: usize = 8;
 static ERA: AtomicU64 = AtomicU64::new(0);
 
+/// A stream, the era in which it was seen, and its allocator.
+type Entry = (Stream, u64, &'static Allocator);
+
 thread_local! {
-    static RECENT: [Cell<Option<(Stream, u64, &'static Allocator)>>; SLOTS] = const { [const { Cell::new(None) }; SLOTS] };
+    static RECENT: [Cell<Option<Entry>>; SLOTS] = const { [const { Cell::new(None) }; SLOTS] };
 }
 
 fn slot(stream: Stream) -> usize {
