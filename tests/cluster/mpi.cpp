@@ -4,6 +4,8 @@
 #include <mpi.h>
 
 #include <cmath>
+#include <filesystem>
+#include <fstream>
 #include <random>
 
 #include "blocks.hpp"
@@ -18,6 +20,14 @@ constexpr size_t most_words = 24 * MiB / sizeof(int), kept_blocks = 6;
 size_t random_count(std::mt19937 &random) {
   const double share = std::uniform_real_distribution<>()(random);
   return 1 + static_cast<size_t>(random() % 2 ? share * most_words : std::pow(most_words, share));
+}
+
+// The thread starts at the first export, so it shows that MPI has used IPC on a pooled block.
+bool has_exported() {
+  for (const auto &thread : std::filesystem::directory_iterator("/proc/self/task")) {
+    if (std::string name; std::ifstream(thread.path() / "comm") >> name && name == "gpuarena-ipc") return true;
+  }
+  return false;
 }
 
 }  // namespace
@@ -61,8 +71,8 @@ int main(int argc, char **argv) {
   for (int *block : kept) blocks.free(block);
   MUST(MPI_Allreduce(MPI_IN_PLACE, &wrong_messages, 1, MPI_UNSIGNED_LONG, MPI_SUM, MPI_COMM_WORLD));
   if (rank == 0)
-    std::printf("%lu of %u messages wrong; %lu MiB each way in %.2f s; up to %lu views\n", wrong_messages, 2 * rounds,
-                bytes / MiB, seconds, views);
+    std::printf("%lu of %u messages wrong; %lu MiB each way in %.2f s; up to %lu views; %s by gpuarena\n",
+                wrong_messages, 2 * rounds, bytes / MiB, seconds, views, has_exported() ? "exported" : "not exported");
   MUST(MPI_Finalize());
   return wrong_messages != 0;
 }
