@@ -176,10 +176,6 @@ pub trait Driver: Send + Sync {
     fn sharing(&self) -> Result<&dyn Sharing> {
         Err(cannot_share(self.device()))
     }
-    /// An MPI library is loaded that would misunderstand this backend's mapped pages.
-    fn has_mpi_that_needs_slabs(&self) -> bool {
-        false
-    }
 
     /// A non-blocking stream in this context, for a caller that links no GPU runtime of its own.
     fn create_stream(&self) -> Result<Stream>;

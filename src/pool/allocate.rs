@@ -71,7 +71,6 @@ impl Pool {
         let start = block.start();
         let tag = if request.stack { self.tags.attach(block) } else { None };
         self.observer.trace_request(request, start, tag);
-        self.mpi.check(&self.spaces.device);
         Ok(start)
     }
 

@@ -3,7 +3,6 @@
 mod allocate;
 mod free;
 mod ipc;
-mod mpi;
 mod preload;
 mod query;
 mod reallocate;
@@ -27,7 +26,6 @@ use crate::observe::{Observer, Reports, adjust_for_checks};
 use crate::placement::{Moves, Placement};
 use crate::space::Spaces;
 use crate::tags::Tags;
-use mpi::MpiWatch;
 use trimmer::Trimmer;
 
 /// A slow-path flag: the context is gone, and the memory with it.
@@ -47,7 +45,6 @@ pub struct Pool {
     tags: Arc<Tags>,
     placement: Placement,
     imports: Imports,
-    mpi: MpiWatch,
     options: Options,
     callback: Mutex<Option<OomCallback>>,
     /// The counts of failed device requests and of failed pinned requests.
@@ -66,7 +63,6 @@ impl Pool {
         let observer = Observer::new(&spaces, &options, marks)?;
         let tags = Arc::new(Tags::new(spaces.blocks.clone(), options.late_frees));
         let placement = Placement::new(&spaces, tags.clone(), &options, ram);
-        let mpi = MpiWatch::new(&spaces.device, options.pages);
         let imports = Imports::new(spaces.pages.shared_driver(), spaces.fences.clone());
         let flags = (u32::from(observer.is_on()) * OBSERVED)
             | (u32::from(!options.peers.is_empty()) * SEVERAL_CONTEXTS);
@@ -81,7 +77,6 @@ impl Pool {
             tags,
             placement,
             imports,
-            mpi,
             options,
             callback,
             failures,

@@ -1,7 +1,7 @@
 // A pool that maps pages names `pages=slabs` once MPI is loaded. An empty library stands in for MPI.
 #include <dlfcn.h>
-
-#include <vector>
+#include <fcntl.h>
+#include <unistd.h>
 
 #include "harness/pool.hpp"
 
@@ -9,41 +9,37 @@ using namespace harness;
 
 namespace {
 
-std::vector<std::string> messages;
+void load_mpi() { CHECK(dlopen("libmpi.so.40", RTLD_NOW)); }
 
-void start(bool with_mpi) {
-  gpuarena_set_log_callback([](const char *message, void *) { messages.push_back(message); }, nullptr);
-  if (with_mpi) CHECK(dlopen("libmpi.so.40", RTLD_NOW));
+// Returns what `body` writes to standard error.
+std::string said_by(const std::function<void()> &body) {
+  int ends[2];
+  CHECK(pipe2(ends, O_NONBLOCK) == 0 && dup2(ends[1], STDERR_FILENO) >= 0);
+  body();
+  char text[1000] = {};
+  return read(ends[0], text, sizeof text - 1) > 0 ? text : "";
 }
 
-void expect_advice() {
-  CHECK_EQ(messages.size(), 1u);
-  CHECK(messages[0].find("GPUARENA_OPTIONS=pages=slabs") != std::string::npos);
-}
+bool is_advice(const std::string &text) { return text.find("GPUARENA_OPTIONS=pages=slabs") != std::string::npos; }
 
 }  // namespace
 
-CASE(the_first_block_brings_the_advice_and_no_later_one) {
-  start(true);
-  const Pool pool("reserve=8MiB"), other;
-  pool.allocate(100);
-  expect_advice();
-  pool.allocate(64 * MiB), other.allocate(100);
-  expect_advice();
+CASE(the_first_page_brings_the_advice_and_no_later_one) {
+  load_mpi();
+  CHECK(is_advice(said_by([] { Pool("reserve=8MiB"); })));
+  CHECK(dlopen("libanl.so.1", RTLD_NOW));
+  CHECK_EQ(said_by([] { Pool().allocate(64 * MiB); }), "");
 }
 
 CASE(mpi_that_is_loaded_later_is_seen_when_the_pool_grows) {
-  start(false);
   const Pool pool;
-  pool.allocate(100);
-  CHECK(messages.empty());
-  start(true);
-  pool.allocate(64 * MiB);
-  expect_advice();
+  CHECK_EQ(said_by([&] { pool.allocate(100); }), "");
+  load_mpi();
+  CHECK(is_advice(said_by([&] { pool.allocate(64 * MiB); })));
 }
 
 CASE(a_pool_that_chose_or_needs_nothing_gets_none) {
-  start(true);
-  for (const char *options : {"pages=slabs", "pages=virtual", "backend=host"}) Pool(options).allocate(100);
-  CHECK(messages.empty());
+  load_mpi();
+  for (const char *options : {"pages=slabs", "pages=virtual", "backend=host"})
+    CHECK_EQ(said_by([&] { Pool(options).allocate(100); }), "");
 }

@@ -41,6 +41,7 @@ pub(super) struct Gpu {
     device: Device,
     reach: Reach,
     mapper: Option<Mapper>,
+    mode: PageMode,
 }
 
 impl Gpu {
@@ -73,7 +74,7 @@ impl Gpu {
                 host_pages: mapper.as_ref().is_some_and(Mapper::has_host_pages),
             },
         };
-        Ok(Self { runtime, device, reach, mapper })
+        Ok(Self { runtime, device, reach, mapper, mode })
     }
 
     /// Runs `act` with the pool's context current.
@@ -195,6 +196,9 @@ impl Driver for Gpu {
     }
 
     fn create_page(&self, size: usize, location: Location) -> Result<PageHandle> {
+        if self.mode == PageMode::Auto && location == Location::Device {
+            mpi::advise();
+        }
         self.allocating("create a page of", size, self.mapping(|mapper| mapper.create(size, location)))
             .map(PageHandle)
     }
@@ -249,10 +253,6 @@ impl Driver for Gpu {
 
     fn sharing(&self) -> Result<&dyn Sharing> {
         if self.runtime.sharing.is_some() { Ok(self) } else { Err(cannot_share(&self.device)) }
-    }
-
-    fn has_mpi_that_needs_slabs(&self) -> bool {
-        mpi::asks_the_driver()
     }
 
     fn create_stream(&self) -> Result<Stream> {
