@@ -8,7 +8,7 @@ BUILD ?= build
 PORTABLE ?=
 MAKEFLAGS += --no-print-directory
 
-.PHONY: all help install demo configure programs check test tsan asan hosts compat gpu-bundle package source-archive \
+.PHONY: all help install demo configure programs check test tsan asan hosts mpi compat gpu-bundle package source-archive \
 	header abi lint clean
 .NOTPARALLEL:
 all:
@@ -63,7 +63,10 @@ asan: $(RUST_TOOL)  ## the offset and record code, and the random programs, unde
 hosts: $(addprefix $(TOOLS)/,$(HOSTS))  ## the adapters in the real hosts, or in only HOSTS='amrex-26.10'
 	@$(MAKE) check 'WITH_HOSTS=$(HOSTS)' TARGETS=compat 'ONLY=^compat\.|^adapters\.(cccl|rmm_2[4-9])'
 
-compat: hosts tsan asan  ## the checks that are too slow for CI, or download too much
+mpi: $(MPI_TOOL)  ## two ranks of Open MPI on the host backend; later bundles then have the suite `mpi`
+	@$(MAKE) check 'CMAKE_FLAGS=$(CMAKE_FLAGS) -DGPUARENA_MPI=$(MPI_TOOL)' TARGETS=cluster_mpi ONLY=^mpi_on
+
+compat: hosts tsan asan mpi  ## the checks that are too slow for CI, or download too much
 
 gpu-bundle: configure  ## gpu-bundle/, to run the GPU tests and benchmarks elsewhere; TRACES=DIR adds traces
 	@$(NEW_CMAKE) --build $(TESTS) -j $(JOBS) --target gpu_bundle

@@ -90,6 +90,10 @@ GLIBC_TOOL := $(TOOLS)/glibc-$(OLDEST_GLIBC)
 $(GLIBC_TOOL):
 	$(call fetch_from_conda,sysroot_linux-$(subst x86_,,$(shell uname -m))=$(OLDEST_GLIBC) libgcc=14)
 
+MPI_TOOL := $(TOOLS)/openmpi-5.0.11
+$(MPI_TOOL):
+	$(call fetch_from_conda,openmpi=5.0.11 ucx=1.22.0)
+
 # ThreadSanitizer must compile the standard library too, so it needs a compiler that comes with the source of that.
 RUST_TARGET := $(shell uname -m)-unknown-linux-gnu
 RUST_TOOL := $(TOOLS)/rust-1.95.0

@@ -28,12 +28,12 @@ CASE(the_first_page_brings_the_advice_and_no_later_one) {
   load_mpi();
   CHECK(is_advice(said_by([] { Pool("reserve=8MiB"); })));
   CHECK(dlopen("libanl.so.1", RTLD_NOW));
-  CHECK_EQ(said_by([] { Pool().allocate(64 * MiB); }), "");
+  CHECK(said_by([] { Pool().allocate(64 * MiB); }).empty());
 }
 
 CASE(mpi_that_is_loaded_later_is_seen_when_the_pool_grows) {
   const Pool pool;
-  CHECK_EQ(said_by([&] { pool.allocate(100); }), "");
+  CHECK(said_by([&] { pool.allocate(100); }).empty());
   load_mpi();
   CHECK(is_advice(said_by([&] { pool.allocate(64 * MiB); })));
 }
@@ -41,5 +41,5 @@ CASE(mpi_that_is_loaded_later_is_seen_when_the_pool_grows) {
 CASE(a_pool_that_chose_or_needs_nothing_gets_none) {
   load_mpi();
   for (const char *options : {"pages=slabs", "pages=virtual", "backend=host"})
-    CHECK_EQ(said_by([&] { Pool(options).allocate(100); }), "");
+    CHECK(said_by([&] { Pool(options).allocate(100); }).empty());
 }
