@@ -53,6 +53,8 @@ use registry::StreamRegistry;
 #[derive(Clone, Copy)]
 pub struct Policy {
     pub virtual_memory: bool,
+    /// How much of this kind of memory the device or the machine has.
+    total_bytes: usize,
     pub reserve: usize,
     /// The first value of `Space::max_idle`.
     max_idle: Option<usize>,

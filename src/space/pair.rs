@@ -148,6 +148,7 @@ fn plan(
     }
     let policy = Policy {
         virtual_memory: can_map && mode != PageMode::Slabs,
+        total_bytes: total,
         reserve,
         max_idle: options.max_idle.map(|cap| cap.of(total)),
         max_unclean: options.max_unclean.map(|cap| cap.of(total)),

@@ -89,7 +89,7 @@ impl ColdGuard<'_> {
     }
 
     /// Waits for all that is free now, and moves it to the heap.
-    fn settle(&mut self) -> Result<()> {
+    pub(super) fn settle(&mut self) -> Result<()> {
         self.reclaimer.release_graphs();
         self.reclaimer.drain_all(None, Pressure::High);
         self.reclaimer.fence_context()?;
@@ -104,7 +104,7 @@ impl ColdGuard<'_> {
     }
 
     /// Returns `bytes` of the heap's idle memory to the driver, or as much as there is.
-    fn release(&mut self, bytes: usize, may_wait: bool) -> Result<()> {
+    pub(super) fn release(&mut self, bytes: usize, may_wait: bool) -> Result<()> {
         match &mut self.supply {
             Supply::Ranges(ranges) => ranges.release(bytes)?,
             Supply::Slabs(_) if may_wait && bytes > 0 => _ = self.return_slabs(1, bytes),

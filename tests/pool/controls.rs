@@ -39,6 +39,60 @@ fn a_limit_below_what_live_blocks_touch_is_refused_with_the_cause() {
 }
 
 #[test]
+fn a_lower_limit_returns_idle_memory_beside_a_graphs() {
+    let rig = Rig::new("");
+    let stream = rig.gpu.create_stream();
+    rig.gpu.begin_capture(stream);
+    rig.cycle(GIB, stream);
+    let graph = rig.gpu.end_capture(stream).unwrap();
+    rig.cycle(2 * GIB, S);
+    rig.pool().set_limit(Location::Device, 2 * GIB).unwrap();
+    rig.gpu.launch_graph(&graph, stream);
+    rig.gpu.destroy_graph(graph);
+}
+
+#[test]
+fn a_lower_limit_does_not_wait_if_enough_is_clean() {
+    let rig = Rig::on(Machine::new(Config { patience: Duration::ZERO, ..Config::default() }), "");
+    let stream = rig.gpu.create_stream();
+    let _waits_for_this_thread = rig.gpu.hold(stream);
+    let (busy, idle) = (rig.busy(4 * MIB, stream), rig.allocate(2 * GIB, Stream::NONE));
+    rig.free(busy, stream);
+    rig.pool().deallocate_idle(idle.start).unwrap();
+    rig.pool().set_limit(Location::Device, GIB).unwrap();
+    assert_eq!(rig.gpu.stalls(), 0);
+}
+
+#[test]
+fn a_capture_gets_its_warm_ups_memory_under_a_new_limit() {
+    for (size, limit, warms_up_again) in [(GIB, GIB, false), (GIB, GIB, true), (10 * GIB, usize::MAX, true)] {
+        let rig = Rig::new("");
+        let (warm_up, stream) = (rig.gpu.create_stream(), rig.gpu.create_stream());
+        rig.cycle(GIB, warm_up);
+        rig.pool().set_limit(Location::Device, limit).unwrap();
+        if warms_up_again {
+            rig.cycle(size, warm_up);
+        }
+        rig.gpu.finish_all();
+        rig.gpu.begin_capture(stream);
+        rig.cycle(size, stream);
+        rig.gpu.destroy_graph(rig.gpu.end_capture(stream).unwrap());
+    }
+}
+
+#[test]
+fn without_a_limit_the_holes_in_a_full_device_can_be_allocated() {
+    let rig = Rig::new("");
+    rig.pool().set_limit(Location::Device, usize::MAX).unwrap();
+    assert_eq!(rig.usage().limit_bytes, 16 * GIB);
+    rig.cycle(14 * GIB, S);
+    rig.gpu.finish_all();
+    let blocks: Vec<_> = (0..14 * 256).map(|_| rig.allocate(4 * MIB, S)).collect();
+    blocks.iter().step_by(2).for_each(|&block| rig.free(block, S));
+    rig.busy(8 * GIB, S);
+}
+
+#[test]
 fn small_blocks_stay_apart_in_a_pool_that_was_lowered_to_a_few_pages() {
     let rig = Rig::new("");
     let (large, _) = (rig.busy(MIB, S), rig.busy(3 * MIB, S));
@@ -91,6 +145,15 @@ fn a_block_whose_arena_went_to_another_stream_is_not_given_to_that_stream() {
     later.iter().rev().for_each(|&stream| _ = rig.busy(4 * MIB, stream));
 }
 
+#[track_caller]
+fn wait_until_held(rig: &Rig, at_most: usize) {
+    let started = Instant::now();
+    while rig.usage().held_bytes > at_most {
+        assert!(started.elapsed() < Duration::from_secs(30), "{} bytes stay", rig.usage().held_bytes);
+        std::thread::sleep(Duration::from_millis(5));
+    }
+}
+
 #[test]
 fn a_quiet_pool_gives_back_what_is_clean_without_a_context_wide_fence() {
     let rig = Rig::new("trim_after=20ms");
@@ -100,11 +163,7 @@ fn a_quiet_pool_gives_back_what_is_clean_without_a_context_wide_fence() {
     std::thread::sleep(Duration::from_millis(100));
     assert_eq!(rig.usage().held_bytes, 576 * MIB, "the work has not finished");
     rig.gpu.finish_all();
-    let started = Instant::now();
-    while rig.usage().held_bytes > 64 * MIB {
-        assert!(started.elapsed() < Duration::from_secs(30), "nothing was given back");
-        std::thread::sleep(Duration::from_millis(5));
-    }
+    wait_until_held(&rig, 64 * MIB);
     assert_eq!(rig.context_wide_calls(), 0);
 }
 
