@@ -130,6 +130,24 @@ impl Reclaimer {
         Ok(())
     }
 
+    /// Like `take_all_clean`, for a caller that will take no context-wide fence. A small block that never gets a fence
+    /// would pass its epoch to all that it merges with, so the fast bins are flushed only after the clean blocks have left.
+    pub fn take_clean_before_merging(&mut self) -> Result<()> {
+        self.collect(Pressure::Low)?;
+        for arena in self.arenas.iter() {
+            let mut state = arena.lock();
+            state.fence_if_possible(&self.fences, None, Pressure::Low);
+            state.timeline.poll()?;
+            let mut clean = state.surrender_all(0, true);
+            if state.timeline.oldest().is_none() {
+                state.flush();
+                clean.append(state.surrender_all(0, true));
+            }
+            self.take_clean(&mut state, clean);
+        }
+        Ok(())
+    }
+
     /// Gives the heap the clean `blocks` that an arena has surrendered, and returns whether there were any.
     pub fn take_clean(&self, state: &mut ArenaState, blocks: Batch) -> bool {
         let any = !blocks.is_empty();

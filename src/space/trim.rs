@@ -35,12 +35,15 @@ impl Space {
 
     /// Returns the idle memory that is clean already, beyond the reserve. It takes no context-wide fence.
     pub fn release_clean(&self) -> Result<()> {
-        if self.lock().free_bytes_above(self.policy.reserve) == 0 {
+        // This count leaves the fast bins alone. See `Reclaimer::take_clean_before_merging`.
+        let excess = |cold: &ColdGuard| cold.freeze().free_bytes().saturating_sub(self.policy.reserve);
+        if excess(&self.lock()) == 0 {
             return Ok(());
         }
         let mut cold = self.enter()?;
-        cold.reclaimer.take_all_clean(None, Pressure::Low)?;
-        cold.release_above(self.policy.reserve, true)
+        cold.reclaimer.take_clean_before_merging()?;
+        let excess = excess(&cold);
+        cold.release(excess, true)
     }
 
     /// Returns idle memory until the budget has room for `bytes`, or none is left. Without `may_wait`, it returns only

@@ -168,6 +168,19 @@ fn a_quiet_pool_gives_back_what_is_clean_without_a_context_wide_fence() {
 }
 
 #[test]
+fn a_last_small_free_keeps_only_its_page_in_a_quiet_pool() {
+    let rig = Rig::new("trim_after=100ms");
+    let stream = rig.gpu.create_stream();
+    rig.busy(KIB, stream);
+    let blocks: Vec<_> = (0..512).map(|_| rig.busy(512 * KIB, stream)).collect();
+    blocks.iter().for_each(|&block| rig.free(block, stream));
+    rig.cycle(64 * KIB, stream);
+    std::thread::sleep(Duration::from_millis(200));
+    rig.gpu.finish_all();
+    wait_until_held(&rig, 4 * MIB);
+}
+
+#[test]
 fn a_pool_keeps_its_memory_until_the_period_is_over() {
     let rig = Rig::new("trim_after=1h");
     rig.cycle(512 * MIB, S);
