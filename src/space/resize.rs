@@ -50,11 +50,16 @@ impl<'a> Attempt<'a, '_> {
         self.cold.reclaimer.collect(Pressure::Low)?;
         let prospects = self.take_surplus()?;
         stage!(self.poll_briefly(prospects.fences, prospects.unclean));
-        stage!(self.lengthen(block, home)?);
+        let unclean = self.unclean_in_heap() + prospects.unclean;
+        if self.space.policy.max_unclean.is_some_and(|cap| unclean > cap) {
+            stage!(self.lengthen(block, home, false)?);
+            stage!(self.wait_for_unclean(true)?);
+        }
+        stage!(self.lengthen(block, home, true)?);
 
         self.progress.has_emptied_arenas = true;
         self.cold.reclaimer.take_all_clean(Some(home), Pressure::High)?;
-        stage!(self.lengthen(block, home)?);
+        stage!(self.lengthen(block, home, true)?);
         self.gather_and_wait()
     }
 
@@ -72,7 +77,7 @@ impl<'a> Attempt<'a, '_> {
         })
     }
 
-    fn lengthen(&mut self, block: Block, home: Bound<'a>) -> Result<Option<Step>> {
+    fn lengthen(&mut self, block: Block, home: Bound<'a>, may_grow: bool) -> Result<Option<Step>> {
         let table = self.space.budget.table();
         let end = table.page_at(block.start()).expect("a live block is mapped").end;
         if end > block.end() {
@@ -80,12 +85,12 @@ impl<'a> Attempt<'a, '_> {
         }
         // A block that has doubled by copies up to here has left about as much behind.
         let (size, tolerated) = (self.request.size, 2 * self.space.least_resized());
-        let may_grow = self.progress.refusal.is_none();
+        let may_grow = may_grow && self.progress.refusal.is_none();
         let (supply, mut own) = self.supply_and_own();
         let extension = supply.ranges().lengthen(block, size, &mut own, tolerated, may_grow);
         Ok(match self.unless_refused(extension)? {
             None => None,
-            Some(Extension::Impossible) => return Err(must_be_copied()),
+            Some(Extension::Impossible) => Some(self.wait_for_views(home)?),
             Some(Extension::Behind(free, place)) => Some(self.replace(block, home, |attempt| {
                 home.arena.lock().cache.keep_around(free, place);
                 attempt.space.blocks.join(block);
@@ -93,6 +98,17 @@ impl<'a> Attempt<'a, '_> {
             })),
             Some(Extension::View(longer)) => Some(self.move_to_view(block, longer, home)?),
         })
+    }
+
+    /// The views are at a bound, and a kept one can go only after its work. That is worth a wait if the pool could not
+    /// grow for a copy.
+    fn wait_for_views(&mut self, home: Bound<'a>) -> Result<Step> {
+        let is_short = self.space.budget.room()? < self.request.size;
+        let mut state = home.arena.lock();
+        let fence = state.timeline.oldest().filter(|_| is_short).cloned().ok_or_else(must_be_copied)?;
+        state.timeline.poll()?;
+        self.progress.rounds += 1;
+        Ok(Step::Wait(vec![fence]))
     }
 
     fn move_to_view(&mut self, block: Block, longer: Longer, home: Bound<'a>) -> Result<Step> {

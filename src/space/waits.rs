@@ -58,7 +58,7 @@ impl Attempt<'_, '_> {
     /// fences keep completing, and no stream is made to wait for another.
     pub fn wait_past_cap(&mut self, in_arenas: usize) -> Result<Option<Step>> {
         let space = self.space;
-        let in_heap = self.cold.reclaimer.waiting.bytes() + space.heap.lock().unfenced.bytes();
+        let in_heap = self.unclean_in_heap();
         let cap = space.policy.max_unclean.unwrap_or(space.meter.highest().max(LEAST_UNCLEAN_CAP));
         let is_past_cap = in_heap + in_arenas > cap;
         // A driver without context events needs a thread for a context-wide fence, so no earlier stage has fenced the
@@ -73,6 +73,18 @@ impl Attempt<'_, '_> {
         if self.request.no_wait || self.progress.rounds > MOST_ROUNDS / 2 {
             return Ok(None);
         }
+        self.wait_for_unclean(is_bound)?.map_or_else(|| self.try_heap(false), |step| Ok(Some(step)))
+    }
+
+    /// Returns the bytes that wait for a fence outside the arenas.
+    pub fn unclean_in_heap(&self) -> usize {
+        self.cold.reclaimer.waiting.bytes() + self.space.heap.lock().unfenced.bytes()
+    }
+
+    /// Fences what could serve the request, and says what to wait for, if anything. The wait is brief unless the pool
+    /// `is_bound` by the user's `max_unclean`.
+    pub fn wait_for_unclean(&mut self, is_bound: bool) -> Result<Option<Step>> {
+        let space = self.space;
         for arena in space.arenas.iter().filter(|arena| !self.home.is_some_and(|home| home.is(arena))) {
             let mut state = arena.lock();
             if state.surplus() > 0 && state.cache.find(self.need, false).is_some() {
@@ -90,7 +102,7 @@ impl Attempt<'_, '_> {
         let fences: Vec<Fence> =
             if is_bound { waiting.next_fences().collect() } else { waiting.hopeful_fences().collect() };
         let step = if is_bound { Step::Wait } else { Step::WaitBriefly };
-        if fences.is_empty() { self.try_heap(false) } else { Ok(Some(step(fences))) }
+        Ok((!fences.is_empty()).then(|| step(fences)))
     }
 
     /// The last stage drains every arena, waits for the streams' fences, and then waits for the whole context.

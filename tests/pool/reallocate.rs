@@ -183,3 +183,28 @@ fn growth_evicts_only_for_what_it_adds() {
     resize(&rig, block, 300 * MIB, S);
     assert_eq!(rig.pinned_usage().live_bytes, 64 * MIB);
 }
+
+#[test]
+fn growth_waits_rather_than_pass_max_unclean() {
+    for freed_on in [Stream::NONE, S] {
+        let rig = Rig::new("max_unclean=8MiB");
+        let stream = rig.gpu.create_stream();
+        let block = rig.busy(64 * MIB, stream);
+        rig.free(rig.busy(GIB, S), freed_on);
+        resize(&rig, block, 512 * MIB, stream);
+        assert_eq!(rig.usage().held_bytes, GIB + 64 * MIB);
+    }
+}
+
+#[test]
+fn a_block_too_large_to_copy_waits_for_the_work_on_its_old_views() {
+    let rig = Rig::new("limit=1GiB");
+    let mut block = rig.busy(600 * MIB, S);
+    for size in [640 * MIB, 600 * MIB].repeat(70) {
+        // This takes the page behind the block, so each growth needs a new view.
+        rig.busy(2 * MIB, S);
+        block = Buffer { start: rig.pool().reallocate(block.start, size, S).unwrap(), size, ..block };
+        rig.launch(block, S);
+    }
+    assert!(rig.gpu.stalls() > 0 && rig.gpu.calls(Call::Copy) == 0);
+}
