@@ -72,6 +72,11 @@ impl Arenas {
         self.slots[..self.made.load(Acquire)].iter().filter_map(|slot| slot.get().map(|arena| &**arena))
     }
 
+    /// Returns the arena that has this `number`. None has zero.
+    pub fn numbered(&self, number: u32) -> Option<&Arena> {
+        self.slots.get(number.checked_sub(1)? as usize)?.get().map(|arena| &**arena)
+    }
+
     /// Makes one more arena, unless there are as many as allowed.
     pub fn make(&self, blocks: &Arc<Blocks>) -> Option<&Arena> {
         let made = self.made.load(Relaxed);

@@ -208,7 +208,7 @@ impl Space {
     }
 
     fn origin_of(&self, live: Block) -> Option<&Arena> {
-        self.arenas.iter().find(|arena| arena.number == live.origin())
+        self.arenas.numbered(live.origin())
     }
 
     /// Returns the blocks without notes, and those with.
