@@ -66,6 +66,7 @@ std::string all_stacks() {
 }
 
 int calls_from_plugins = 1;
+const char *pool_of_plugins;
 
 void load_and_unload(const char *plugin) {
   void *library = dlopen(plugin, RTLD_NOW);
@@ -77,6 +78,7 @@ void load_and_unload(const char *plugin) {
 }  // namespace
 
 extern "C" void plugin_allocates() {
+  if (pool_of_plugins) TestPool{pool_of_plugins};
   for (int call = 1; call < calls_from_plugins; ++call) {
     void *block = nullptr;
     OK(gpuarena_allocate(current_pool, 512, nullptr, &block));
@@ -186,6 +188,14 @@ CASE_WITH(OwnProcess, a_trace_with_call_stacks_is_written_while_a_constructor_ru
   const StackPool pool(",trace=/dev/null");
   pool.allocate_and_free(512);
   calls_from_plugins = 20'000;
+  load_and_unload("lib/libplugin_one.so");
+  CHECK_GE(count(all_stacks(), "\nplugin_one ("), 3);
+}
+
+CASE_WITH(OwnProcess, a_constructor_destroys_a_pool_that_has_a_thread) {
+  const StackPool pool;
+  pool.allocate_and_free(512);
+  pool_of_plugins = "limit=64MiB,trim_after=1h";
   load_and_unload("lib/libplugin_one.so");
   CHECK_GE(count(all_stacks(), "\nplugin_one ("), 3);
 }
