@@ -22,14 +22,11 @@ impl Pool {
         }
         let request =
             Request { kind: block.state().kind(), label: label.as_deref(), ..Request::new(size, stream) };
-        let attempt = || match self.resize(block, &request)? {
-            Some(resized) => Ok((resized, false)),
-            None => self.place(&request).map(|fresh| (fresh, true)),
-        };
-        let (new, is_fresh) = self.persist(&request, attempt).map_err(|error| {
+        let (new, is_fresh) = self.resize_or_place(block, &request).map_err(|error| {
             self.count_failure(&request);
+            let (cause, old, new) = (error.message(), Bytes(old_size), Bytes(size));
             let message =
-                format!("{}\n  the block of {} at {start} is unchanged", error.message(), Bytes(old_size));
+                format!("{cause}\n  the block of {old} at {start}, which was to have {new}, is unchanged");
             Error::new(error.status(), message)
         })?;
         let new_start = new.start();
@@ -68,17 +65,23 @@ impl Pool {
         })
     }
 
-    /// Resizes `block` with its pages, and evicts for what it lacks if it may. Returns `None` if it has to be copied.
-    fn resize(&self, block: Block, request: &Request) -> Result<Option<Block>> {
-        if self.observer.has_checks() || !self.spaces.device.can_resize(block) {
-            return Ok(None);
+    /// Returns `block` resized with its pages, or else a fresh block to copy it to, and whether it is a fresh one. If it
+    /// could keep its pages, then evictions, the user's callback and the error are about only the bytes that it lacks.
+    fn resize_or_place(&self, block: Block, request: &Request) -> Result<(Block, bool)> {
+        let (device, place) = (&self.spaces.device, || self.place(request).map(|fresh| (fresh, true)));
+        if !self.observer.has_checks() && device.can_resize(block) && request.size <= device.budget.limit() {
+            let lacking = Request { size: request.size.saturating_sub(block.size()).max(1), ..*request };
+            let on_device = Request { no_spill: true, ..lacking };
+            let attempt = || match self.placement.allocate(&on_device, &|_| device.resize(block, request)) {
+                Err(error) if error.is_out_of_memory() => place(),
+                other => other.map(|resized| (resized, false)),
+            };
+            match self.persist(&lacking, attempt) {
+                Err(error) if error.status() == Status::Unsupported => {}
+                other => return other,
+            }
         }
-        let lacking =
-            Request { size: request.size.saturating_sub(block.size()).max(1), no_spill: true, ..*request };
-        match self.placement.allocate(&lacking, &|_| self.spaces.device.resize(block, request)) {
-            Err(error) if matches!(error.status(), Status::OutOfMemory | Status::Unsupported) => Ok(None),
-            other => other.map(Some),
-        }
+        self.persist(request, place)
     }
 }
 

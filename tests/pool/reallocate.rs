@@ -151,6 +151,23 @@ fn a_refusal_leaves_the_block_as_it_was_and_says_why() {
 }
 
 #[test]
+fn the_callback_and_the_remedy_are_about_what_a_block_lacks() {
+    let rig = small_rig("");
+    let (block, _) = (rig.busy(400 * MIB, S), rig.busy(100 * MIB, S));
+    rig.pool().set_oom_callback(Some(std::sync::Arc::new(|size| {
+        assert_eq!(size, 20 * MIB);
+        false
+    })));
+    let error = rig.pool().reallocate(block.start, 420 * MIB, S).unwrap_err();
+    assert!(
+        error.message().contains("Free 8 MiB, or raise the option `limit` to at least 520 MiB"),
+        "{error}"
+    );
+    rig.pool().set_limit(Location::Device, 520 * MIB).unwrap();
+    resize(&rig, block, 420 * MIB, S);
+}
+
+#[test]
 fn a_driver_failure_at_any_call_leaves_the_block_as_it_was() {
     for (size, failure) in
         [9 * MIB, MIB].into_iter().flat_map(|size| [(size, Status::Driver), (size, Status::OutOfMemory)])
