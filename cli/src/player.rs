@@ -119,7 +119,8 @@ impl<'a> Player<'a> {
                 }
             };
             if status != GPUARENA_OK {
-                let message = format!("line {}: {}", self.script.trace.calls[call].line, last_error());
+                let trace = self.script.trace;
+                let message = format!("{} {}: {}", trace.place_name(), trace.calls[call].line, last_error());
                 return Err(Refusal { call, is_out_of_memory: status == GPUARENA_OUT_OF_MEMORY, message });
             }
         }

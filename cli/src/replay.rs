@@ -1,7 +1,6 @@
 //! `gpuarena replay`: the time and the memory that a trace takes.
 
 use std::fmt::Write;
-use std::path::PathBuf;
 use std::process::ExitCode;
 use std::time::Instant;
 
@@ -13,13 +12,12 @@ use crate::files::{Use, refuse_overwriting};
 use crate::flags::OptionFlags;
 use crate::player::{Player, Script};
 use crate::pool::UNOBSERVED;
-use crate::trace::{Skipped, Trace};
+use crate::trace::{Skipped, Source};
 
 #[derive(clap::Args)]
 pub struct Arguments {
-    /// A trace in RMM's CSV format, or - for standard input
-    #[arg(id = "input", value_name = "TRACE")]
-    trace: PathBuf,
+    #[command(flatten)]
+    trace: Source,
     /// Replay this many times on one pool; the first pass is cold, and the later ones warm
     #[arg(long, value_name = "COUNT", default_value_t = 1, value_parser = clap::value_parser!(u32).range(1..))]
     passes: u32,
@@ -53,9 +51,9 @@ struct Outcome<'a> {
 
 pub fn run(arguments: &Arguments) -> Result<ExitCode> {
     let given = Options::resolve(&format!("{UNOBSERVED},{}", arguments.options.text()))?;
-    refuse_overwriting(&[Use::trace(&arguments.trace)], Some(Use::standard_output()), &given)?;
-    let trace = Trace::open(&arguments.trace)?;
-    trace.skipped.notes().iter().for_each(|note| log::warn(note));
+    refuse_overwriting(&[Use::trace(&arguments.trace.path)], Some(Use::standard_output()), &given)?;
+    let trace = arguments.trace.open()?;
+    trace.notes().iter().for_each(|note| log::warn(note));
     let script = Script::new(&trace);
     if !trace.policy.is_empty() {
         log::warn(&format!(
@@ -100,7 +98,7 @@ pub fn run(arguments: &Arguments) -> Result<ExitCode> {
         outcome.text()?
     })?;
     let Some(error) = outcome.error else { return Ok(ExitCode::SUCCESS) };
-    log::warn(&format!("{}: {error}", arguments.trace.display()));
+    log::warn(&format!("{}: {error}", arguments.trace.path.display()));
     Ok(ExitCode::FAILURE)
 }
 

@@ -28,7 +28,7 @@ use interned::{Interned, hash_text, mix};
 use unwind::Site;
 
 /// A deeper stack loses its outermost frames.
-pub const MOST_FRAMES: usize = 128;
+const MOST_FRAMES: usize = 128;
 /// Recursion can make distinct stacks without end, so the memory for them is bounded.
 const MOST_CAPTURE_BYTES: usize = 256 * MIB;
 /// About what a capture takes beside its frames.

@@ -26,6 +26,7 @@ gpuarena_test(inspect_on.cuda "LD_LIBRARY_PATH=$PWD/standin/cuda inspect --optio
 gpuarena_test(inspect_on.rocm_6 "LD_LIBRARY_PATH=$PWD/standin/rocm-6 inspect --options backend=hip,pages=slabs")
 gpuarena_test(inspect_process "python3 '${CMAKE_CURRENT_SOURCE_DIR}/inspect_process.py'")
 gpuarena_test(planted_leaks "LD_LIBRARY_PATH=$PWD/standin/cuda python3 bin/planted_leaks.py leaks_driver")
+gpuarena_test(other_files "python3 '${CMAKE_CURRENT_SOURCE_DIR}/other_files.py'")
 gpuarena_test(report_page "python3 '${CMAKE_CURRENT_SOURCE_DIR}/report_page.py'" TIMEOUT 180)
 
 gpuarena_test(cases "inspect --options backend=cuda --jobs 3 --per-process 5" SUITE inspect)

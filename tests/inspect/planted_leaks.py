@@ -2,6 +2,7 @@
 """Under `gpuarena run`, the leak report, the trace and the page name each leak of the given build of leaks.cpp."""
 
 import csv
+import json
 import re
 import subprocess
 import sys
@@ -28,3 +29,11 @@ with tempfile.TemporaryDirectory() as folder:
     for name, site in sites.items():
         assert re.search(f"{amounts[name]}\n +{site}", result.stderr), name
         assert sum(bool(re.match(site, cell)) for cell in frames) == 1, (name, frames)
+
+    subprocess.run(["gpuarena", "report", trace, "-o", page], check=True)
+    report = json.loads(page.read_text("utf-8").split('type="application/json">')[1].split("</script>")[0])
+    never_freed = [row["name"] for row in report["never_freed"]["rows"]]
+    growing = [report["frames"][report["sites"][row["site"]]["name"]] for row in report["growing"]]
+    print(f"never freed: {never_freed}\ngrowing: {growing}")
+    assert all(re.fullmatch(site, name) for site, name in zip(sites.values(), never_freed[:3], strict=True))
+    assert growing == never_freed[:1]

@@ -1,4 +1,4 @@
-//! What a trace shows by itself. Every list is bounded, so the page is small whatever the trace.
+//! What a trace shows at its peak and at its end. Every list is bounded, so the page is small whatever the trace.
 
 use std::collections::HashMap;
 use std::hash::Hash;
@@ -7,28 +7,20 @@ use gpuarena::internal::base::{Bytes, MIB};
 use gpuarena::internal::inspect::stream_text;
 use serde::Serialize;
 
+use super::sites::{Sites, shortened, size_class};
 use crate::trace::{Block, Call, Trace};
 
 const TABLE_ROWS: usize = 100;
 const MAP_CELLS: u128 = 10_000;
-const LONGEST_NAME: usize = 200;
-
-/// A stretch of consecutive calls.
-#[derive(Serialize)]
-pub struct Moment {
-    /// Calls made by its end.
-    pub calls: usize,
-    pub microseconds: u64,
-    pub most_live: u128,
-}
 
 #[derive(Debug, PartialEq, Serialize)]
 pub struct Holder {
     pub name: String,
     pub bytes: u128,
     pub blocks: usize,
-    /// Of the largest block's allocation.
+    /// These two are the largest block's.
     pub line: u32,
+    pub site: u32,
 }
 
 #[derive(Serialize)]
@@ -38,7 +30,7 @@ pub struct Table {
     pub rest: Option<Holder>,
 }
 
-/// One block, or neighbours too small to tell apart, with the name of the largest.
+/// One block, or neighbours too small to tell apart, with the site of the largest.
 #[derive(Serialize)]
 pub struct Cell {
     pub offset: u128,
@@ -50,7 +42,6 @@ pub struct Cell {
 
 #[derive(Serialize)]
 pub struct Analysis {
-    pub timeline: Vec<Moment>,
     pub peak_live: u128,
     pub peak_call: usize,
     pub peak_line: u32,
@@ -64,55 +55,58 @@ pub struct Analysis {
 }
 
 impl Analysis {
-    /// `stride` calls make a moment. All but `peak_pinned` and `never_freed` is about device memory.
-    pub fn of(trace: &Trace, stride: usize) -> Self {
-        let (mut live, mut peaks, mut peak_call) = ([0u128; 2], [0u128; 2], 0);
-        let (mut timeline, mut calls) = (Vec::new(), 0);
-        for stretch in trace.calls.chunks(stride) {
-            let mut most_live = 0;
-            for call in stretch {
-                let block = trace.block_of(call);
-                let (space, size) = (usize::from(block.is_pinned), block.size as u128);
-                live[space] = if call.is_free { live[space] - size } else { live[space] + size };
-                calls += 1;
-                if live[0] > peaks[0] {
-                    peak_call = calls;
-                }
-                peaks[space] = peaks[space].max(live[space]);
-                most_live = most_live.max(live[0]);
+    /// All but `peak_pinned` and `never_freed` is about device memory.
+    pub fn of(trace: &Trace, sites: &Sites) -> Self {
+        let (mut live, mut peaks, mut peak_call) = ([0; 2], [0; 2], 0);
+        for (calls, call) in (1..).zip(&trace.calls) {
+            let space = usize::from(trace.block_of(call).is_pinned);
+            live[space] += trace.change_of(call);
+            if live[0] > peaks[0] {
+                peak_call = calls;
             }
-            timeline.push(Moment { calls, microseconds: stretch[stretch.len() - 1].microseconds, most_live });
+            peaks[space] = peaks[space].max(live[space]);
         }
+        let peaks = peaks.map(i128::unsigned_abs);
         let mut at_peak = live_after(trace, peak_call);
         at_peak.retain(|call| !trace.block_of(call).is_pinned);
         let name = |index: u32| shortened(&trace.names[index as usize]);
         let block = |call: &Call| *trace.block_of(call);
-        let kind = |Block { size, tag, label, is_pinned, .. }| (size, tag, label, is_pinned);
-        let describe = |(size, tag, label, is_pinned)| {
-            let size = format!("{}{}", Bytes(size), if is_pinned { " pinned" } else { "" });
-            [size, name(tag), name(label)]
+        // The blocks of one call stack count together, whatever their sizes.
+        let kind = |call: &Call| {
+            let Block { size, tag, label, stack, is_pinned, .. } = block(call);
+            (
+                if stack == 0 { Err(size) } else { Ok(sites.of_block[call.block as usize]) },
+                tag,
+                label,
+                is_pinned,
+            )
+        };
+        let describe = |(site_or_size, tag, label, is_pinned): (Result<u32, usize>, _, _, _)| {
+            let what =
+                site_or_size.map_or_else(|size| Bytes(size).to_string(), |site| sites.name(site).into());
+            [what + if is_pinned { " pinned" } else { "" }, name(tag), name(label)]
                 .into_iter()
                 .filter(|part| !part.is_empty())
                 .collect::<Vec<_>>()
                 .join(" · ")
         };
         Self {
-            timeline,
             peak_live: peaks[0],
             peak_call,
             peak_line: trace.calls[..peak_call].last().map_or(0, |call| call.line),
             peak_pinned: peaks[1],
-            by_label: group(trace, &at_peak, |call| block(call).label, name),
-            by_tag: group(trace, &at_peak, |call| block(call).tag, name),
-            by_size: group(trace, &at_peak, |call| block(call).size.ilog2(), size_class),
+            by_label: group(trace, sites, &at_peak, |call| block(call).label, name),
+            by_tag: group(trace, sites, &at_peak, |call| block(call).tag, name),
+            by_size: group(trace, sites, &at_peak, |call| block(call).size.ilog2(), size_class),
             by_stream: group(
                 trace,
+                sites,
                 &at_peak,
                 |call| call.stream,
                 |at| stream_text(trace.streams[at as usize]),
             ),
-            never_freed: group(trace, &live_after(trace, calls), |call| kind(block(call)), describe),
-            map: address_map(trace, at_peak, peaks[0]),
+            never_freed: group(trace, sites, &live_after(trace, trace.calls.len()), kind, describe),
+            map: address_map(trace, sites, at_peak, peaks[0]),
         }
     }
 }
@@ -123,14 +117,6 @@ fn live_after(trace: &Trace, count: usize) -> Vec<&Call> {
     let calls = &trace.calls[..count];
     calls.iter().for_each(|call| is_live[call.block as usize] = !call.is_free);
     calls.iter().filter(|call| is_live[call.block as usize] && trace.block_of(call).size > 0).collect()
-}
-
-fn shortened(name: &str) -> String {
-    name.char_indices().nth(LONGEST_NAME).map_or(name.into(), |(end, _)| format!("{}…", &name[..end]))
-}
-
-fn size_class(power: u32) -> String {
-    format!("{} to {}", Bytes(1 << power), Bytes((1usize << power).saturating_mul(2)))
 }
 
 #[derive(Clone, Copy, Default)]
@@ -152,13 +138,20 @@ impl Sum {
         Self { bytes: self.bytes + other.bytes, blocks: self.blocks + other.blocks, largest }
     }
 
-    fn named(self, name: String) -> Holder {
-        Holder { name, bytes: self.bytes, blocks: self.blocks, line: self.largest.1 }
+    fn named(self, name: String, sites: &Sites) -> Holder {
+        Holder {
+            name,
+            bytes: self.bytes,
+            blocks: self.blocks,
+            line: self.largest.1,
+            site: sites.of_block[self.largest.2 as usize],
+        }
     }
 }
 
 fn group<K: Eq + Hash>(
     trace: &Trace,
+    sites: &Sites,
     calls: &[&Call],
     key: impl Fn(&Call) -> K,
     name: impl Fn(K) -> String,
@@ -173,13 +166,13 @@ fn group<K: Eq + Hash>(
     let others = sums.split_off(sums.len().min(TABLE_ROWS));
     let rest = others.iter().map(|other| other.1).reduce(Sum::plus);
     Table {
-        rows: sums.into_iter().map(|(key, sum)| sum.named(name(key))).collect(),
-        rest: rest.map(|sum| sum.named(format!("{} others", others.len()))),
+        rows: sums.into_iter().map(|(key, sum)| sum.named(name(key), sites)).collect(),
+        rest: rest.map(|sum| sum.named(format!("{} others", others.len()), sites)),
     }
 }
 
 /// Lays the blocks out by address. Long gaps shrink, or a terabyte of unused addresses would hide them all.
-fn address_map(trace: &Trace, mut calls: Vec<&Call>, live: u128) -> Vec<Cell> {
+fn address_map(trace: &Trace, sites: &Sites, mut calls: Vec<&Call>, live: u128) -> Vec<Cell> {
     calls.sort_unstable_by_key(|call| trace.block_of(call).pointer);
     let longest_gap = (live / 100).max(2 * MIB as u128).min(live / 10);
     let (mut end, mut address_end) = (0, None);
@@ -193,11 +186,13 @@ fn address_map(trace: &Trace, mut calls: Vec<&Call>, live: u128) -> Vec<Cell> {
     let finest = (end / MAP_CELLS).max(1);
     let cell = |run: &[(u128, u128, &Call)]| {
         let sum = run.iter().map(|block| Sum::of(trace, block.2)).fold(Sum::default(), Sum::plus);
-        let largest = &trace.blocks[sum.largest.2 as usize];
-        let name =
-            shortened(&trace.names[if largest.label == 0 { largest.tag } else { largest.label } as usize]);
         let (offset, address) = (run[0].0, format!("{:#x}", trace.block_of(run[0].2).pointer));
-        Cell { offset, length: run[run.len() - 1].1 - offset, address, holder: sum.named(name) }
+        Cell {
+            offset,
+            length: run[run.len() - 1].1 - offset,
+            address,
+            holder: sum.named(String::new(), sites),
+        }
     };
     placed.chunk_by(|a, b| a.0 / finest == b.0 / finest && b.1 - b.0 < finest).map(cell).collect()
 }
@@ -208,7 +203,8 @@ mod tests {
 
     fn analyse(rows: &str) -> Analysis {
         let text = format!("Action,Pointer,Size,Memory,Tag,Label\n{rows}");
-        Analysis::of(&Trace::read(text.as_bytes()).unwrap(), 2)
+        let trace = Trace::read(text.as_bytes(), None).unwrap();
+        Analysis::of(&trace, &Sites::of(&trace))
     }
 
     fn summary(table: &Table) -> Vec<(&str, u128, usize)> {
@@ -222,8 +218,6 @@ mod tests {
              allocate,2000,120,,T,a\nfree,7f0000000000,300\nfree,1000,100\nallocate,1000,8,,,c\n",
         );
         assert_eq!((analysis.peak_live, analysis.peak_line, analysis.peak_pinned), (520, 5, 999));
-        let timeline: Vec<_> = analysis.timeline.iter().map(|moment| moment.most_live).collect();
-        assert_eq!(timeline, [400, 520, 220, 128]);
         assert_eq!(summary(&analysis.by_label), [("b", 300, 1), ("a", 220, 2)]);
         assert_eq!(summary(&analysis.by_tag), [("", 300, 1), ("T", 220, 2)]);
         assert_eq!(summary(&analysis.by_size), [("256 B to 512 B", 300, 1), ("64 B to 128 B", 220, 2)]);

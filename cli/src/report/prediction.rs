@@ -1,6 +1,7 @@
 //! What gpuarena would hold for a trace, found by replaying it. The `host` backend has a GPU's pages and
 //! policies, and takes no RAM for pages that nobody touches.
 
+use std::ops::Range;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
@@ -9,6 +10,7 @@ use gpuarena::internal::driver::PAGE;
 use indicatif::{ProgressBar, ProgressFinish};
 use serde::Serialize;
 
+use super::history::History;
 use crate::player::{Player, Script};
 use crate::pool::UNOBSERVED;
 use crate::trace::Trace;
@@ -22,11 +24,13 @@ const ROOMY_LIMITS: [&str; 2] = ["limit=default", "limit=1TiB"];
 const PATIENCE: Duration = Duration::from_secs(20);
 /// A limit must hold for this many passes, unless an earlier pass maps nothing, after which they repeat.
 const MOST_PASSES: usize = 20;
+/// The search looks at the clock after this many calls.
+const CALLS_AT_ONCE: usize = 4096;
 const SHORTEST_SEARCH: Duration = Duration::from_secs(5);
 
 #[derive(Default, Serialize)]
 pub struct Prediction {
-    /// At the end of each moment, as far as the replay got.
+    /// At the end of each stretch of the history, as far as the replay got.
     held: Vec<u64>,
     peak_held: Option<u64>,
     smallest_limit: Option<usize>,
@@ -36,24 +40,28 @@ impl Prediction {
     pub fn of(
         trace: &Trace,
         flags: &str,
-        stride: usize,
+        history: &History,
         started: Instant,
         notes: &mut Vec<String>,
     ) -> Result<Self> {
         let progress =
             ProgressBar::new_spinner().with_finish(ProgressFinish::AndClear).with_message("replaying");
         let (script, options) = (Script::new(trace), format!("{UNOBSERVED},{ROOM_TO_SPARE},{flags}"));
-        let stretches =
-            || (0..trace.calls.len()).step_by(stride).map(|at| at..trace.calls.len().min(at + stride));
+        let (shown, all) = (&history.calls, 0..trace.calls.len());
         let mut this = Self::default();
         let mut with_room = |limit| {
             let mut player = Player::new(&script, &format!("{UNOBSERVED},{ROOM_TO_SPARE},{limit},{flags}"))?;
             this.held.clear();
-            for stretch in stretches() {
+            let within = stretches(shown, history.stride).map(|stretch| (stretch, true));
+            for (stretch, is_shown) in
+                [(0..shown.start, false)].into_iter().chain(within).chain([(shown.end..all.end, false)])
+            {
                 if let Err(refusal) = player.play(stretch) {
                     return Ok(Err(refusal));
                 }
-                this.held.push(player.pool.stats()?.held_bytes);
+                if is_shown {
+                    this.held.push(player.pool.stats()?.held_bytes);
+                }
             }
             player.pool.stats().map(Ok)
         };
@@ -75,7 +83,7 @@ impl Prediction {
             let mut player = Player::new(&script, &options)?;
             for _ in 0..MOST_PASSES {
                 let mapped = player.pool.stats()?.mapping_calls;
-                for stretch in stretches() {
+                for stretch in stretches(&all, CALLS_AT_ONCE) {
                     match player.play(stretch) {
                         Err(refusal) if refusal.is_out_of_memory => return Ok(Some(false)),
                         Err(refusal) => anyhow::bail!(refusal.message),
@@ -106,6 +114,10 @@ impl Prediction {
         this.smallest_limit = Some(high * PAGE);
         Ok(this)
     }
+}
+
+fn stretches(calls: &Range<usize>, stride: usize) -> impl Iterator<Item = Range<usize>> {
+    calls.clone().step_by(stride).map(move |at| at..calls.end.min(at + stride))
 }
 
 /// Narrows `low..=high`, where `high` completes, until they meet or `completes` has no answer. The result is

@@ -1,5 +1,6 @@
 //! Pairs each free with its allocation.
 
+use std::borrow::Cow;
 use std::collections::HashMap;
 
 use gpuarena::internal::base::{Options, Stream};
@@ -7,6 +8,8 @@ use gpuarena::internal::inspect::text_of_cell;
 
 use super::cells::Action;
 use super::columns::Row;
+use super::input::Format;
+use super::stacks::{Stacks, by_number};
 use super::{Block, Call, Trace};
 
 const DAY: u64 = 24 * 3600 * 1_000_000;
@@ -19,6 +22,9 @@ pub struct Builder {
     /// By handle, and by thread where the handle means another stream in each.
     streams: HashMap<(Stream, Vec<u8>), u32>,
     names: HashMap<Vec<u8>, u32>,
+    pub stacks: Stacks,
+    /// By the cell that numbers them in a CSV file.
+    numbered_stacks: HashMap<Vec<u8>, u32>,
     /// What every free of NULL refers to.
     null_block: Option<u32>,
     last_time_of_day: Option<u64>,
@@ -26,7 +32,26 @@ pub struct Builder {
 }
 
 impl Builder {
-    pub fn add(&mut self, row: &Row, line: u32) {
+    pub fn new(format: Format) -> Self {
+        Self { trace: Trace { format, ..Trace::default() }, ..Self::default() }
+    }
+
+    /// Returns the call stack that a CSV row names. If the row with its frames was removed, its number stands in.
+    pub fn stack_of(&mut self, row: &Row) -> u32 {
+        let text = match self.numbered_stacks.get(row.call_stack) {
+            _ if !row.frames.is_empty() => text_of_cell(&decoded(row.frames)),
+            _ if row.call_stack.is_empty() => return 0,
+            Some(&known) => return known,
+            None => format!("call stack {}", decoded(row.call_stack)),
+        };
+        let stack = self.stacks.of_text(&text);
+        if !row.call_stack.is_empty() {
+            self.numbered_stacks.insert(row.call_stack.into(), stack);
+        }
+        stack
+    }
+
+    pub fn add(&mut self, row: &Row, stack: u32, line: u32) {
         if !row.options.is_empty() && self.trace.policy.is_empty() {
             // One by one, so that an option of a later version does not cost the others.
             let text = String::from_utf8_lossy(row.options);
@@ -37,7 +62,7 @@ impl Builder {
             (Action::Failure, ..) | (Action::Allocate, 0, 1..) => {
                 self.trace.skipped.failed_allocations.add(line)
             }
-            (Action::Allocate, ..) => self.allocate(row, line),
+            (Action::Allocate, ..) => self.allocate(row, stack, line),
             (Action::Free, 0, _) => {
                 let block = self.null_block.unwrap_or_else(|| self.new_block(Block::default()));
                 self.null_block = Some(block);
@@ -61,21 +86,18 @@ impl Builder {
     }
 
     pub fn finish(mut self) -> Trace {
-        self.trace.names = vec![String::new(); self.names.len() + 1];
-        for (cell, index) in self.names {
-            let text = match str::from_utf8(&cell) {
-                Ok(text) => text.into(),
-                Err(_) => encoding_rs::WINDOWS_1252.decode_without_bom_handling(&cell).0,
-            };
-            self.trace.names[index as usize] = text_of_cell(&text);
-        }
+        let is_escaped = self.trace.format == Format::Csv;
+        let name =
+            |cell: &Vec<u8>| if is_escaped { text_of_cell(&decoded(cell)) } else { decoded(cell).into() };
+        self.trace.names = by_number(self.names, 1).iter().map(name).collect();
+        (self.trace.frames, self.trace.stacks) = self.stacks.finish();
         self.trace
     }
 
-    fn allocate(&mut self, row: &Row, line: u32) {
+    fn allocate(&mut self, row: &Row, stack: u32, line: u32) {
         let Row { pointer, size, alignment, is_pinned, .. } = *row;
         let (tag, label) = (self.name(row.tag), self.name(row.label));
-        let block = self.new_block(Block { pointer, size, alignment, tag, label, is_pinned });
+        let block = self.new_block(Block { pointer, size, alignment, tag, label, stack, is_pinned });
         if pointer != 0
             && let Some(earlier) = self.live.insert(pointer, block)
         {
@@ -108,7 +130,7 @@ impl Builder {
 
     /// Times have no date, so a long step back is midnight. A short one is threads racing to the log.
     fn advance_clock(&mut self, now: u64) {
-        let step = (now + 2 * DAY - self.last_time_of_day.unwrap_or(now)) % DAY;
+        let step = (now % DAY + DAY - self.last_time_of_day.unwrap_or(now) % DAY) % DAY;
         if step < DAY - DAY / 12 {
             self.elapsed += step;
             self.last_time_of_day = Some(now);
@@ -122,4 +144,9 @@ impl Builder {
         let next = self.names.len() as u32 + 1;
         self.names.get(cell).copied().unwrap_or_else(|| *self.names.entry(cell.to_vec()).or_insert(next))
     }
+}
+
+fn decoded(cell: &[u8]) -> Cow<'_, str> {
+    str::from_utf8(cell)
+        .map_or_else(|_| encoding_rs::WINDOWS_1252.decode_without_bom_handling(cell).0, Cow::from)
 }

@@ -23,10 +23,12 @@ enum Column {
     Label,
     Options,
     UsedOn,
+    CallStack,
+    Frames,
 }
 
 /// In the order of `Column`.
-const NAMES: [&str; 12] = [
+const NAMES: [&str; 14] = [
     "Action",
     "Pointer",
     "Size",
@@ -39,6 +41,8 @@ const NAMES: [&str; 12] = [
     "Label",
     "Options",
     "UsedOn",
+    "CallStack",
+    "Frames",
 ];
 const REQUIRED: usize = 3;
 /// RMM's own columns. A row that lacks one of them is damaged, while editors drop empty cells at the end.
@@ -59,6 +63,32 @@ pub struct Row<'a> {
     pub options: &'a [u8],
     /// The other streams on which a freed block was declared in use.
     pub used_on: Vec<Stream>,
+    /// The number of the call stack, and its frames if no earlier row gave them.
+    pub call_stack: &'a [u8],
+    pub frames: &'a [u8],
+}
+
+impl Row<'_> {
+    pub fn new(action: Action, pointer: usize, size: usize, stream: Stream) -> Self {
+        let [thread, tag, label, options, call_stack, frames] = [&[][..]; 6];
+        let (microseconds, is_pinned, alignment, used_on) = Default::default();
+        Self {
+            action,
+            pointer,
+            size,
+            thread,
+            microseconds,
+            stream,
+            is_pinned,
+            alignment,
+            tag,
+            label,
+            options,
+            used_on,
+            call_stack,
+            frames,
+        }
+    }
 }
 
 pub struct Columns {
@@ -143,6 +173,8 @@ impl Columns {
             label: self.cell_at(Column::Label as usize),
             options: self.cell_at(Column::Options as usize),
             used_on: self.read(Column::UsedOn, cells::streams)?,
+            call_stack: self.cell_at(Column::CallStack as usize),
+            frames: self.cell_at(Column::Frames as usize),
         })
     }
 }

@@ -1,10 +1,8 @@
-//! Numbered lines of text, in any common encoding and with any line ends.
+//! Numbered lines of text, with any line ends.
 
-use std::io::{BufRead, BufReader, Cursor, Read};
+use std::io::{BufRead, BufReader, Read};
 
-use anyhow::{Result, bail, ensure};
-use encoding_rs::{UTF_16BE, UTF_16LE};
-use encoding_rs_io::DecodeReaderBytesBuilder;
+use anyhow::{Result, ensure};
 use gpuarena::internal::base::{Bytes, MIB};
 
 pub const DELIMITERS: &[u8] = b",;\t|";
@@ -15,13 +13,6 @@ const MOST_LINES: u32 = u32::MAX / 2;
 /// A real row has about a hundred bytes and a dozen cells.
 const LONGEST_LINE: usize = 16 * MIB;
 const MOST_DELIMITERS: usize = 250_000;
-
-const OTHER_FORMATS: [(&[u8], &str); 4] = [
-    (b"PK\x03\x04", "a spreadsheet or a zip archive; save or extract it as CSV"),
-    (b"\x1f\x8b", "compressed with gzip; pipe it through zcat, and give - as the trace"),
-    (b"\x28\xb5\x2f\xfd", "compressed with zstd; pipe it through zstdcat, and give - as the trace"),
-    (b"\xfd7zXZ", "compressed with xz; pipe it through xzcat, and give - as the trace"),
-];
 
 pub struct Line<'a> {
     pub text: &'a [u8],
@@ -38,22 +29,9 @@ pub struct Lines<'a> {
 }
 
 impl<'a> Lines<'a> {
-    pub fn new(mut input: impl Read + 'a) -> Result<Self> {
-        let mut start = Vec::new();
-        input.by_ref().take(8).read_to_end(&mut start)?;
-        if let Some((_, what)) = OTHER_FORMATS.iter().find(|(magic, _)| start.starts_with(magic)) {
-            bail!("the file is {what}");
-        }
-        let unmarked = match start[..] {
-            [1..=255, 0, 1..=255, 0, ..] => Some(UTF_16LE),
-            [0, 1..=255, 0, 1..=255, ..] => Some(UTF_16BE),
-            _ => None,
-        };
-        let mut decoder = DecodeReaderBytesBuilder::new();
-        decoder.encoding(unmarked).bom_override(true).utf8_passthru(true).strip_bom(true);
-        let decoded = decoder.build(Cursor::new(start).chain(input));
-        let input = BufReader::with_capacity(1 << 18, Box::new(decoded) as _);
-        Ok(Self { input, text: Vec::new(), number: 0, after_return: false })
+    pub fn new(input: impl Read + 'a) -> Self {
+        let input = BufReader::with_capacity(1 << 18, Box::new(input) as _);
+        Self { input, text: Vec::new(), number: 0, after_return: false }
     }
 
     pub fn next(&mut self) -> Result<Option<Line<'_>>> {

@@ -1,16 +1,22 @@
-//! Allocation traces in RMM's CSV format, read as people and spreadsheets save them.
+//! Allocation traces: RMM's CSV format as people and spreadsheets save it, PyTorch's memory snapshots, and our own.
 
 mod builder;
 mod cells;
 mod columns;
+mod input;
 mod lines;
+mod pickle;
+mod snapshot;
+mod stacks;
 #[cfg(test)]
 mod tests;
+mod torch;
 
-use std::fmt;
+pub use snapshot::PoolState;
+
 use std::fs::File;
 use std::io::{self, Read};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail};
 use gpuarena::internal::base::Stream;
@@ -19,10 +25,23 @@ use serde::Serialize;
 
 use builder::Builder;
 use columns::Columns;
+use input::Format;
 use lines::Lines;
 
 /// The path that means standard input.
 pub const STANDARD_INPUT: &str = "-";
+
+/// The arguments that name a command's trace.
+#[derive(clap::Args)]
+pub struct Source {
+    /// A trace in RMM's CSV format, a memory snapshot from PyTorch or a dump from gpuarena. It may be gzipped, and - is
+    /// standard input
+    #[arg(id = "input", value_name = "TRACE")]
+    pub path: PathBuf,
+    /// Which device of a PyTorch snapshot to read [default: the one with the most events]
+    #[arg(long, value_name = "ORDINAL")]
+    snapshot_device: Option<usize>,
+}
 
 /// Every free is of a live block, whatever the file held.
 #[derive(Debug, Default, PartialEq)]
@@ -39,6 +58,13 @@ pub struct Trace {
     /// `Options::policy` of the first pool that the trace names one for, as text.
     pub policy: String,
     pub skipped: Skipped,
+    /// Each call stack as indices into `frames`, innermost first. The first stack is empty.
+    pub stacks: Vec<Vec<u32>>,
+    pub frames: Vec<String>,
+    /// It is set if the file was a snapshot of a pool, so that the calls only allocate its live blocks.
+    pub pool: Option<PoolState>,
+    format: Format,
+    remarks: Vec<String>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -46,6 +72,7 @@ pub struct Call {
     pub is_free: bool,
     pub block: u32,
     pub stream: u32,
+    /// Where the file has it, in units of `Trace::place_name`. It is 0 for a block from before a recording.
     pub line: u32,
     /// Since the first call; 0 throughout where the file has no readable times.
     pub microseconds: u64,
@@ -58,6 +85,7 @@ pub struct Block {
     pub alignment: usize,
     pub tag: u32,
     pub label: u32,
+    pub stack: u32,
     pub is_pinned: bool,
 }
 
@@ -83,59 +111,52 @@ impl Tally {
         }
         self.rows += 1;
     }
-}
 
-impl fmt::Display for Tally {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+    fn text(self, place: &str) -> String {
         match self.rows {
-            1 => write!(f, "1 row (line {})", self.first_line),
-            rows => write!(f, "{rows} rows (the first on line {})", self.first_line),
+            1 => format!("1 row ({place} {})", self.first_line),
+            rows => format!("{rows} rows (the first on {place} {})", self.first_line),
         }
     }
 }
 
-impl Skipped {
-    /// A sentence for each kind that occurred.
-    pub fn notes(&self) -> Vec<String> {
-        [
-            (
-                self.unknown_frees,
-                "skipped",
-                "a free of a block that is not live, as when a log starts mid-run",
-            ),
-            (self.failed_allocations, "skipped", "an allocation that failed in the traced program"),
-            (self.missing_frees, "added a free before", "an allocation at an address that was still live"),
-            (self.cut_rows, "skipped", "the file ends in the middle of it"),
-        ]
-        .iter()
-        .filter(|(tally, ..)| tally.rows > 0)
-        .map(|(tally, done, why)| format!("{done} {tally}: {why}"))
-        .collect()
+impl Source {
+    /// Shows progress where standard error is a terminal.
+    pub fn open(&self) -> Result<Trace> {
+        let read = || {
+            if self.path == Path::new(STANDARD_INPUT) {
+                return Trace::read(io::stdin().lock(), self.snapshot_device);
+            }
+            let file = File::open(&self.path)?;
+            let style = ProgressStyle::with_template("reading {wide_bar} {bytes}/{total_bytes}")?;
+            let bar = ProgressBar::new(file.metadata()?.len()).with_style(style);
+            Trace::read(bar.with_finish(ProgressFinish::AndClear).wrap_read(file), self.snapshot_device)
+        };
+        read().with_context(|| self.path.display().to_string())
     }
 }
 
 impl Trace {
-    /// Shows progress where standard error is a terminal.
-    pub fn open(path: &Path) -> Result<Self> {
-        let read = || {
-            if path == Path::new(STANDARD_INPUT) {
-                return Self::read(io::stdin().lock());
+    pub fn read(input: impl Read, snapshot_device: Option<usize>) -> Result<Self> {
+        match input::open(input)? {
+            (Format::Pickle, input) => torch::read(input, snapshot_device),
+            _ if snapshot_device.is_some() => {
+                bail!("--snapshot-device is only for a memory snapshot from PyTorch")
             }
-            let file = File::open(path)?;
-            let style = ProgressStyle::with_template("reading {wide_bar} {bytes}/{total_bytes}")?;
-            let bar = ProgressBar::new(file.metadata()?.len()).with_style(style);
-            Self::read(bar.with_finish(ProgressFinish::AndClear).wrap_read(file))
-        };
-        read().with_context(|| path.display().to_string())
+            (Format::Json, input) => snapshot::read(input),
+            (Format::Csv, input) => Self::read_rows(Lines::new(input)),
+        }
     }
 
-    pub fn read(input: impl Read) -> Result<Self> {
-        let mut lines = Lines::new(input)?;
+    fn read_rows(mut lines: Lines) -> Result<Self> {
         let mut columns = Columns::find(&mut lines)?;
-        let mut builder = Builder::default();
+        let mut builder = Builder::new(Format::Csv);
         while let Some(line) = lines.next()? {
             match columns.row(line.text) {
-                Ok(Some(row)) => builder.add(&row, line.number),
+                Ok(Some(row)) => {
+                    let stack = builder.stack_of(&row);
+                    builder.add(&row, stack, line.number);
+                }
                 Ok(None) => {}
                 // A crash or a full disk stops a writer anywhere in a row.
                 Err(_) if !line.is_ended => builder.cut_at(line.number),
@@ -145,7 +166,42 @@ impl Trace {
         Ok(builder.finish())
     }
 
+    /// Returns what the file's calls are numbered by.
+    pub fn place_name(&self) -> &'static str {
+        match self.format {
+            Format::Csv => "line",
+            Format::Pickle => "event",
+            Format::Json => "block",
+        }
+    }
+
+    /// Returns a sentence for each way in which the file was not taken as it stood.
+    pub fn notes(&self) -> Vec<String> {
+        let Skipped { unknown_frees, failed_allocations, missing_frees, cut_rows } = self.skipped;
+        let kinds = [
+            (unknown_frees, "skipped", "a free of a block that is not live, as when a log starts mid-run"),
+            (failed_allocations, "skipped", "an allocation that failed in the traced program"),
+            (missing_frees, "added a free before", "an allocation at an address that was still live"),
+            (cut_rows, "skipped", "the file ends in the middle of it"),
+        ];
+        let occurred = kinds.into_iter().filter(|(tally, ..)| tally.rows > 0);
+        let skipped =
+            occurred.map(|(tally, done, why)| format!("{done} {}: {why}", tally.text(self.place_name())));
+        self.remarks.iter().cloned().chain(skipped).collect()
+    }
+
     pub fn block_of(&self, call: &Call) -> &Block {
         &self.blocks[call.block as usize]
+    }
+
+    /// Returns what `call` adds to the live bytes.
+    pub fn change_of(&self, call: &Call) -> i128 {
+        let size = self.block_of(call).size as i128;
+        if call.is_free { -size } else { size }
+    }
+
+    /// Like `change_of`, for device memory alone.
+    pub fn device_change_of(&self, call: &Call) -> i128 {
+        if self.block_of(call).is_pinned { 0 } else { self.change_of(call) }
     }
 }

@@ -8,11 +8,11 @@ const PLAIN: &str = "Thread,Time,Action,Pointer,Size,Stream
 ";
 
 fn read(text: impl AsRef<[u8]>) -> Trace {
-    Trace::read(text.as_ref()).unwrap()
+    Trace::read(text.as_ref(), None).unwrap()
 }
 
 fn refusal(text: impl AsRef<[u8]>) -> String {
-    Trace::read(text.as_ref()).unwrap_err().to_string()
+    Trace::read(text.as_ref(), None).unwrap_err().to_string()
 }
 
 /// Each call as its signed size and its stream.
@@ -116,7 +116,7 @@ fn a_log_that_starts_mid_run_says_what_it_skipped() {
                 1,0,allocate,0xa0,16,0\n1,0,allocate,0xa0,32,0\n1,0,free,0x";
     let trace = read(format!("{HEADER}{rows}"));
     assert_eq!(calls(&trace), [(16, 0), (-16, 0), (32, 0)]);
-    let notes = trace.skipped.notes();
+    let notes = trace.notes();
     let starts: Vec<_> = notes.iter().map(|note| note.split(':').next().unwrap()).collect();
     let expected = [
         "skipped 2 rows (the first on line 2)",
@@ -147,6 +147,20 @@ fn a_free_names_the_other_streams_that_used_its_block() {
         trace.other_uses.iter().map(|&(call, stream)| (call, trace.streams[stream as usize].0)).collect();
     assert_eq!(uses, [(1, 0), (1, 0x20)]);
     assert!(refusal(rows.replace("0x20", "two")).starts_with("line 3: UsedOn is"));
+}
+
+#[test]
+fn a_call_stack_is_given_once_and_then_named_by_its_number() {
+    let trace = read(
+        "Action,Pointer,Size,CallStack,Frames\nallocate failure,0,9,7,\"'=f (a,b.py:1)\\x0amain\"\n\
+         allocate,a,1,7,\nallocate,b,1,8,\nallocate,c,1,,\nallocate,d,1,7,main\nallocate,e,1,7,\n",
+    );
+    let frames = |block: &Block| {
+        trace.stacks[block.stack as usize].iter().map(|&frame| &*trace.frames[frame as usize])
+    };
+    let stacks: Vec<_> =
+        trace.blocks.iter().map(|block| frames(block).collect::<Vec<_>>().join("|")).collect();
+    assert_eq!(stacks, ["=f (a,b.py:1)|main", "call stack 8", "", "main", "main"]);
 }
 
 #[test]
@@ -187,12 +201,44 @@ fn random_damage_is_refused_or_gives_a_consistent_trace() {
             let piece = if random.u8(..4) == 0 { &noise } else { random.choice(&pieces).unwrap().as_bytes() };
             bytes.splice(start..start + random.usize(..4), piece.iter().copied());
         }
-        let Ok(trace) = Trace::read(&bytes[..]) else { continue };
-        let mut is_live = vec![false; trace.blocks.len()];
-        for call in trace.calls.iter().filter(|call| trace.block_of(call).pointer != 0) {
-            assert_eq!(std::mem::replace(&mut is_live[call.block as usize], !call.is_free), call.is_free);
-        }
+        let Ok(trace) = Trace::read(&bytes[..], None) else { continue };
+        assert_consistent(&trace);
         accepted += 1;
     }
     assert!((100..2900).contains(&accepted), "{accepted} were accepted");
+}
+
+fn assert_consistent(trace: &Trace) {
+    let mut is_live = vec![false; trace.blocks.len()];
+    for call in trace.calls.iter().filter(|call| trace.block_of(call).pointer != 0) {
+        assert_eq!(std::mem::replace(&mut is_live[call.block as usize], !call.is_free), call.is_free);
+    }
+    assert!(trace.blocks.iter().all(|block| (block.stack as usize) < trace.stacks.len()));
+    assert!(trace.stacks.iter().flatten().all(|&frame| (frame as usize) < trace.frames.len()));
+}
+
+/// `FUZZ_ROUNDS` makes the run longer.
+#[test]
+fn random_damage_to_the_other_formats_is_refused_or_gives_a_consistent_trace() {
+    let pickle = include_bytes!("../../tests/fixtures/torch-snapshot.pickle").to_vec();
+    let mut packed = Vec::new();
+    flate2::read::GzEncoder::new(&pickle[..], Default::default()).read_to_end(&mut packed).unwrap();
+    let rounds = std::env::var("FUZZ_ROUNDS").map_or(3000, |rounds| rounds.parse().unwrap());
+    let mut random = fastrand::Rng::with_seed(3);
+    for whole in [pickle, packed, include_bytes!("../../../tests/inspect/snapshot-1.json").to_vec()] {
+        assert!(!read(&whole).calls.is_empty());
+        let mut refused = 0;
+        for _ in 0..rounds {
+            let mut bytes = whole.clone();
+            for _ in 0..random.usize(1..4) {
+                let (start, from) = (random.usize(..bytes.len() - 16), random.usize(..whole.len() - 16));
+                let piece =
+                    if random.bool() { &[random.u8(..)] } else { &whole[from..from + random.usize(..16)] };
+                let replaced = if random.bool() { piece.len() } else { random.usize(..16) };
+                bytes.splice(start..start + replaced, piece.iter().copied());
+            }
+            Trace::read(&bytes[..], None).map_or_else(|_| refused += 1, |trace| assert_consistent(&trace));
+        }
+        assert!((rounds / 2..rounds).contains(&refused), "{refused} were refused");
+    }
 }

@@ -123,7 +123,7 @@ fn labels_pinned_memory_and_alignment_survive_a_replay() {
     let scratch = Scratch::with_trace(stored);
     assert_eq!(scratch.run("replay t.csv --backend host --trace again.csv").status, 0);
     let allocations = |text: &str| {
-        let trace = gpuarena_cli::trace::Trace::read(text.as_bytes()).unwrap();
+        let trace = gpuarena_cli::trace::Trace::read(text.as_bytes(), None).unwrap();
         let label = |index| trace.names[index as usize].clone();
         trace.blocks.iter().map(|b| (b.size, b.is_pinned, b.alignment, label(b.label))).collect::<Vec<_>>()
     };
