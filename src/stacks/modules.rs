@@ -21,6 +21,8 @@ pub struct Module {
     /// The loader's name for it, which is empty for the program.
     name: CString,
     pub path: PathBuf,
+    /// It is the file that the kernel started.
+    is_executable: bool,
     head: [u8; HEAD_BYTES],
     /// Its frames are left out of every stack.
     pub is_hidden: bool,
@@ -56,20 +58,26 @@ impl Module {
 
     #[cold]
     fn new(layout: Layout, name: &CStr, head: &[u8; HEAD_BYTES]) -> Self {
-        let given = Path::new(OsStr::from_bytes(name.to_bytes()));
-        let path = if name.is_empty() { std::env::current_exe() } else { std::path::absolute(given) };
-        let is_hidden = is_runtime_library(&given.file_name().unwrap_or_default().to_string_lossy());
-        Self { layout, name: name.into(), path: path.unwrap_or(given.into()), head: *head, is_hidden }
+        // SAFETY: the auxiliary vector has the path by which the program was started, as a C string.
+        let started_as = || unsafe { CStr::from_ptr(libc::getauxval(libc::AT_EXECFN) as *const c_char) };
+        // SAFETY: the call only reads that vector. No loader is listed in it if the loader was itself run as a command.
+        let is_executable = name.is_empty() && unsafe { libc::getauxval(libc::AT_BASE) } != 0;
+        let given =
+            Path::new(OsStr::from_bytes(if name.is_empty() { started_as() } else { name }.to_bytes()));
+        let path = if is_executable { std::env::current_exe() } else { std::path::absolute(given) };
+        let path = path.unwrap_or(given.into());
+        let is_hidden = is_runtime_library(&path.file_name().unwrap_or_default().to_string_lossy());
+        Self { layout, name: name.into(), path, is_executable, head: *head, is_hidden }
     }
 
     /// Returns a path that opens the module's file. For the program it works even after the file was replaced.
     pub fn file(&self) -> &Path {
-        if self.name.is_empty() { Path::new("/proc/self/exe") } else { &self.path }
+        if self.is_executable { Path::new("/proc/self/exe") } else { &self.path }
     }
 
     /// Returns whether `contents`, read from `file`, are what was loaded.
     pub fn was_loaded_from(&self, contents: &[u8]) -> bool {
-        self.name.is_empty() || contents.starts_with(&self.head)
+        self.is_executable || contents.starts_with(&self.head)
     }
 }
 

@@ -22,6 +22,8 @@ target_include_directories(nvtx_tool SYSTEM PRIVATE "${GPUARENA_TOOLS}/nvtx-13.0
 target_link_libraries(nvtx_tool PRIVATE gpuarena_warnings)
 
 gpuarena_test(inspect_on.host "inspect --options backend=host")
+gpuarena_test(inspect_on.host_through_the_loader
+  "$(ldd bin/inspect | grep -o '/[^ ]*ld-linux[^ ]*' | head -1) bin/inspect --options backend=host 'a_call_stack_names*'")
 gpuarena_test(inspect_on.cuda "LD_LIBRARY_PATH=$PWD/standin/cuda inspect --options backend=cuda")
 gpuarena_test(inspect_on.rocm_6 "LD_LIBRARY_PATH=$PWD/standin/rocm-6 inspect --options backend=hip,pages=slabs")
 gpuarena_test(inspect_process "python3 '${CMAKE_CURRENT_SOURCE_DIR}/inspect_process.py'")

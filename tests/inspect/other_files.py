@@ -93,7 +93,11 @@ class OtherFiles(unittest.TestCase):
     def test_a_snapshot_keeps_its_call_stacks(self):
         report = self.report(pickle.dumps(snapshot()))
         stacks = [[report["frames"][frame] for frame in site["frames"]] for site in report["sites"][1:]]
-        expected = [["forward (train.py:1)", "main (train.py:2)"], ["weights (train.py:1)"], ["no call stack, 4 MiB to 8 MiB"]]
+        expected = [
+            ["forward (train.py:1)", "main (train.py:2)"],
+            ["weights (train.py:1)"],
+            ["no call stack, 4 MiB to 8 MiB"],
+        ]
         self.assertEqual(stacks, expected)
         self.assertIn("this is device 1", report["notes"][0])
         self.assertIn("(event 6): an allocation that failed", report["notes"][1])

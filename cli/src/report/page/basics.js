@@ -4,7 +4,7 @@
 const byId = (id) => document.getElementById(id);
 const report = JSON.parse(byId("data").textContent);
 const colour = (name) => getComputedStyle(document.body).getPropertyValue(`--${name}`);
-const count = (number) => number.toLocaleString("en-US");
+const count = new Intl.NumberFormat("en-US").format;
 const counted = (number, noun) => `${count(number)} ${noun}${number === 1 ? "" : "s"}`;
 const percent = (part, whole) => `${((100 * part) / (whole || 1)).toFixed(1)}%`;
 const clamp = (number, least, most) => Math.max(least, Math.min(number, most));

@@ -1,8 +1,8 @@
 // A flame graph of what is live at the picked moment, with callers above what they call.
 
 const FLAME_ROW = 20;
-const NARROWEST_BOX = 0.002;
-const MOST_BOXES = 2500;
+const NARROWEST_BOX = 0.003;
+const MOST_BOXES = 1500;
 
 /** Returns the nodes of the call tree, each after its parent. A node's `sites` end there. */
 function callTree(hasLibraries) {

@@ -195,5 +195,6 @@ function showTimeline() {
     if (pickedMoment() < view.from || pickedMoment() > view.to) show(pickedMoment() - span() / 2, span());
     refresh(false);
   });
+  byId("left_out").hidden = !lives.left_out;
   show(0, Infinity);
 }
