@@ -39,7 +39,8 @@ gpuarena_test(preload.process
 gpuarena_test(preload.absent "LD_LIBRARY_PATH=standin/cuda preload_cases 'contract*' 'alone*' 'host*'")
 foreach(driver cuda cuda-11.4)
   set(run "LD_LIBRARY_PATH=standin/${driver} gpuarena run")
-  gpuarena_test(preload.${driver}.pages "${run} preload_cases 'contract*' 'alone*' 'host*' 'pooling*' 'pages*'")
+  gpuarena_test(preload.${driver}.pages "${run} preload_cases 'contract*' 'alone*' 'host*' 'pooling*' 'pages*'"
+    TIMEOUT 120)
   gpuarena_test(preload.${driver}.whole
     "${run} --whole-blocks preload_cases 'contract*' 'alone*' 'host*' 'pooling*' 'whole*'")
 endforeach()

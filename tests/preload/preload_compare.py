@@ -70,6 +70,9 @@ def compare_one(title, plain, preloaded, all_pooled):
         ours = preloaded.lines["result"][name]
         print(f"  {name}: {times[0]:.2f} us without, {times[1]:.2f} us with, {times[0] / times[1]:.1f}x", end="; ")
         print(f"result {result} without, {ours} with")
+    for name in plain.lines["bytes"]:
+        theirs, ours = (int(program.lines["bytes"][name]) / 2**20 for program in (plain, preloaded))
+        print(f"  {name}: {theirs:.2f} MiB without, {ours:.2f} MiB with")
     assert plain.lines["result"] and plain.lines["result"] == preloaded.lines["result"], "the results differ"
 
 
@@ -139,9 +142,6 @@ def async_clients():
         for title, pair in pairs.items()
         if title != "jax"
     }
-    for title, (theirs, ours) in figures.items():
-        for name in theirs:
-            print(f"{title}, {name}: {theirs[name] / 2**20:.2f} MiB without, {ours[name] / 2**20:.2f} MiB with")
     for title, (theirs, ours) in figures.items():
         assert int(SUMMARY.search(pairs[title][1].finish())[1]) > 1000, "its own requests were not pooled"
         for name in ("used", "peak used", "used after a trim"):

@@ -280,6 +280,25 @@ CASE(pages_outlive_a_reset_only_under_async_blocks_and_go_with_those) {
   CHECK_EQ(really_free_bytes(), total);
 }
 
+CASE(pages_outlive_a_reset_under_an_async_block_in_a_view) {
+  start_with("limit=64MiB");
+  const size_t total = really_free_bytes();
+  CUdeviceptr blocks[8];
+  for (CUdeviceptr &block : blocks) block = allocate(8 * MiB);
+  for (size_t i = 0; i < std::size(blocks); i += 2) CU(cuMemFree(blocks[i]));
+  const CUdeviceptr view = filled(24 * MiB, 6);
+  gpuarena_stats stats{};
+  stats.struct_size = sizeof stats;
+  OK(gpuarena_get_stats(pool_of(view), 0, &stats));
+  CHECK_EQ(stats.views, 1u);
+  CU(cuDevicePrimaryCtxReset(0));
+  start();
+  CHECK_EQ(really_free_bytes(), total - 24 * MiB);
+  for (size_t at = 0; at < 24 * MiB; at += MiB) CHECK_EQ(byte_at(view + at), 6);
+  CU(cuMemFree(view));
+  CHECK_EQ(really_free_bytes(), total);
+}
+
 CASE(pages_stay_idle_beyond_a_quarter_only_for_a_mempool_with_a_threshold_that_has_used_them) {
   start();
   const size_t total = really_free_bytes();
