@@ -176,6 +176,8 @@ pub trait Driver: Send + Sync {
     fn sharing(&self) -> Result<&dyn Sharing> {
         Err(cannot_share(self.device()))
     }
+    /// The preload answers MPI's questions about this driver's pages, so the user needs no advice on them.
+    fn leave_mpi_to_the_preload(&self) {}
 
     /// A non-blocking stream in this context, for a caller that links no GPU runtime of its own.
     fn create_stream(&self) -> Result<Stream>;

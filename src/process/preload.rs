@@ -23,6 +23,7 @@ pub fn open(options: Options, is_primary: bool) -> Result<&'static Handle> {
         |pool: &Pool| pool.driver().device().backend == backend && !pool.driver().is_other_context_current();
     let mut offered = is_primary.then(|| OFFERED.lock());
     let default = existing(device).filter(|handle| is_primary && handle.pool().is_some_and(is_fit));
+    default.and_then(Handle::pool).map_or(&*driver, Pool::driver).leave_mpi_to_the_preload();
     let handle = default.map_or_else(|| create(driver, options), Ok)?;
     handle.open()?.is_attended.store(true, Release);
     offered.iter_mut().for_each(|offered| offered.push(handle));

@@ -5,7 +5,8 @@ set_target_properties(standin_mpi PROPERTIES
 gpuarena_program(cluster_advice advice.cpp LINK harness)
 target_compile_options(cluster_advice PRIVATE -O0)
 add_dependencies(cluster_advice standin_mpi)
-gpuarena_test(cluster.advice "LD_LIBRARY_PATH=$PWD/standin/cuda:$PWD/standin/mpi cluster_advice")
+gpuarena_test(cluster.advice "export LD_LIBRARY_PATH=$PWD/standin/cuda:$PWD/standin/mpi && cluster_advice && \
+GPUARENA_OPTIONS=whole_blocks=false LD_PRELOAD=$PWD/lib/libgpuarena_preload.so cluster_advice 'under_the_preload*'")
 
 gpuarena_program(cluster_nccl nccl.cpp CUDA)
 target_compile_options(cluster_nccl PRIVATE -O1)

@@ -43,3 +43,17 @@ CASE(a_pool_that_chose_or_needs_nothing_gets_none) {
   for (const char *options : {"pages=slabs", "pages=virtual", "backend=host"})
     CHECK(said_by([&] { Pool(options).allocate(100); }).empty());
 }
+
+CASE(under_the_preload_only_a_pool_of_the_programs_own_gets_it) {
+  if (!dlopen("libgpuarena_preload.so", RTLD_NOW | RTLD_NOLOAD)) skip("it needs the preload");
+  load_mpi();
+  void *driver = dlopen("libcuda.so.1", RTLD_NOW), *context = nullptr, *block = nullptr;
+  const auto call = [&](const char *name, auto... arguments) {
+    CHECK(reinterpret_cast<int (*)(decltype(arguments)...)>(dlsym(driver, name))(arguments...) == 0);
+  };
+  call("cuInit", 0u), call("cuDevicePrimaryCtxRetain", &context, 0), call("cuCtxSetCurrent", context);
+  CHECK(said_by([&] { call("cuMemAlloc_v2", &block, MiB); }).empty());
+  gpuarena_pool *owner = nullptr;
+  OK(gpuarena_pool_of(block, &owner));
+  CHECK(is_advice(said_by([] { Pool().allocate(100); })));
+}

@@ -12,7 +12,7 @@ use gpuarena_gpu_sys::GetProcAddressV2;
 type Dlsym = unsafe extern "C" fn(*mut c_void, *const c_char) -> *mut c_void;
 type Function = NonNull<c_void>;
 
-pub(super) const OUR_INTERPOSER: &CStr = c"libgpuarena_preload.so";
+const OUR_INTERPOSER: &CStr = c"libgpuarena_preload.so";
 
 /// A loaded library, which is never closed.
 #[derive(Clone, Copy)]

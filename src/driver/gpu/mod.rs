@@ -17,6 +17,7 @@ mod waiter;
 
 use std::ffi::CStr;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use gpuarena_gpu_sys::{self as sys, Outcome, ask};
 
@@ -41,7 +42,8 @@ pub(super) struct Gpu {
     device: Device,
     reach: Reach,
     mapper: Option<Mapper>,
-    mode: PageMode,
+    /// The user has not chosen `pages`, and the preload does not answer for this pool.
+    advises_on_mpi: AtomicBool,
 }
 
 impl Gpu {
@@ -74,7 +76,7 @@ impl Gpu {
                 host_pages: mapper.as_ref().is_some_and(Mapper::has_host_pages),
             },
         };
-        Ok(Self { runtime, device, reach, mapper, mode })
+        Ok(Self { runtime, device, reach, mapper, advises_on_mpi: (mode == PageMode::Auto).into() })
     }
 
     /// Runs `act` with the pool's context current.
@@ -196,7 +198,7 @@ impl Driver for Gpu {
     }
 
     fn create_page(&self, size: usize, location: Location) -> Result<PageHandle> {
-        if self.mode == PageMode::Auto && location == Location::Device {
+        if self.advises_on_mpi.load(Relaxed) && location == Location::Device {
             mpi::advise();
         }
         self.allocating("create a page of", size, self.mapping(|mapper| mapper.create(size, location)))
@@ -253,6 +255,10 @@ impl Driver for Gpu {
 
     fn sharing(&self) -> Result<&dyn Sharing> {
         if self.runtime.sharing.is_some() { Ok(self) } else { Err(cannot_share(&self.device)) }
+    }
+
+    fn leave_mpi_to_the_preload(&self) {
+        self.advises_on_mpi.store(false, Relaxed);
     }
 
     fn create_stream(&self) -> Result<Stream> {

@@ -5,7 +5,6 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 
 use gpuarena_gpu_sys::is_mpi_library;
 
-use super::lookup::OUR_INTERPOSER;
 use crate::base::log;
 
 const ADVICE: &str = "MPI or UCX is loaded, and may fail or send wrong bytes when given a block of mapped pages. If the \
@@ -19,18 +18,17 @@ static LOADS: AtomicU64 = AtomicU64::new(0);
 struct Search {
     loads: u64,
     has_mpi: bool,
-    has_interposer: bool,
 }
 
-/// Gives the advice once, unless our interposer is there to answer MPI's questions about a block. MPI may be loaded at
-/// any time, so this is called for each new page. It takes no lock that a library's constructor may hold.
+/// Gives the advice once. MPI may be loaded at any time, so this is called for each new page. It takes no lock
+/// that a library's constructor may hold.
 pub(super) fn advise() {
     static HAS_ADVISED: AtomicBool = AtomicBool::new(false);
     let mut search = Search::default();
     // SAFETY: `visit` takes a `Search`, and does not keep it.
     unsafe { libc::dl_iterate_phdr(Some(visit), (&raw mut search).cast()) };
     LOADS.store(search.loads, Relaxed);
-    if search.has_mpi && !search.has_interposer && !HAS_ADVISED.swap(true, Relaxed) {
+    if search.has_mpi && !HAS_ADVISED.swap(true, Relaxed) {
         log::warn_under_lock(ADVICE);
     }
 }
@@ -44,6 +42,5 @@ unsafe extern "C" fn visit(library: *mut libc::dl_phdr_info, _: usize, search: *
     let is_known = search.loads == 0 && loads == LOADS.load(Relaxed);
     search.loads = loads;
     search.has_mpi |= is_mpi_library(path);
-    search.has_interposer |= path.ends_with(OUR_INTERPOSER.to_bytes());
     is_known.into()
 }
