@@ -72,7 +72,7 @@ pub mod internal {
         base { Backend, Bytes, MIB, OPTIONS, OPTIONS_VARIABLE, Options, Size, Stream, VERSION, log, ram_bytes },
         driver { Driver, PAGE, device_count, open },
         inspect { expand_path, stream_text, text_of_cell },
-        stacks { frame_text, is_library_frame },
+        stacks { frame_text, is_library_frame, without_template_arguments },
         ffi { * },
         fit, pages, fence, ipc, space, tags, placement, pool, range, process,
     }

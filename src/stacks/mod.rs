@@ -11,7 +11,7 @@ mod registers;
 mod symbols;
 mod unwind;
 
-pub use names::{frame_text, is_library_frame};
+pub use names::{frame_text, is_library_frame, without_template_arguments};
 
 use std::cell::Cell;
 use std::cmp::Ordering;

@@ -77,8 +77,8 @@ impl Function {
     }
 }
 
-/// A template's arguments can run to pages, and the file and line say more.
-fn without_template_arguments(name: &str) -> String {
+/// Shortens a demangled C++ name. A template's arguments can run to pages, and the file and line say more.
+pub fn without_template_arguments(name: &str) -> String {
     let (mut short, mut depth) = (String::new(), 0usize);
     for c in name.chars() {
         let is_operator = || short.trim_end_matches(['<', '>', '-', '=']).ends_with("operator");

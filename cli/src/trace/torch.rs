@@ -8,7 +8,7 @@ use std::io::Read;
 
 use anyhow::{Context, Result, bail, ensure};
 use gpuarena::internal::base::Stream;
-use gpuarena::internal::stacks::frame_text;
+use gpuarena::internal::stacks::{frame_text, without_template_arguments};
 
 use super::Trace;
 use super::builder::Builder;
@@ -174,9 +174,32 @@ fn event_of(pickle: &Pickle, source: Value, number: u32) -> Result<Option<Event>
 
 fn text_of_frame(pickle: &Pickle, frame: Value) -> Option<String> {
     let (name, file) = (pickle.text_at(frame, "name"), pickle.text_at(frame, "filename"));
-    let is_interpreter = (file.ends_with(".c") || file.ends_with(".h"))
-        && INTERPRETER_FOLDERS.iter().any(|part| file.contains(part));
-    let is_hidden = name.is_empty() || is_interpreter || OWN_FUNCTIONS.iter().any(|part| name.contains(part));
     let line = pickle.number_at(frame, "line").and_then(|line| line.try_into().ok()).unwrap_or(0);
-    (!is_hidden).then(|| frame_text(&name, if file.is_empty() { "??" } else { &file }, line))
+    let is_interpreter = match line {
+        0 => name.trim_start_matches('_').starts_with("Py"),
+        _ => {
+            (file.ends_with(".c") || file.ends_with(".h"))
+                && INTERPRETER_FOLDERS.iter().any(|part| file.contains(part))
+        }
+    };
+    if name.is_empty() || is_interpreter || OWN_FUNCTIONS.iter().any(|part| name.contains(part)) {
+        return None;
+    }
+    let name = if name.contains("::") {
+        without_parameters(&without_template_arguments(&name)).into()
+    } else {
+        name.into_owned()
+    };
+    Some(frame_text(&name, if file.is_empty() { "??" } else { &file }, line))
+}
+
+/// Cuts a C++ name at the parenthesis that its last one closes.
+fn without_parameters(name: &str) -> &str {
+    let mut depth = 0;
+    let opens = |&(_, mark): &(usize, &str)| {
+        depth += if mark == ")" { 1 } else { -1 };
+        depth == 0
+    };
+    let has_parameters = name.trim_end_matches(" const").ends_with(')');
+    name.rmatch_indices(['(', ')']).find(opens).filter(|_| has_parameters).map_or(name, |(at, _)| &name[..at])
 }
