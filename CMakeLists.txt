@@ -50,6 +50,10 @@ if(GPUARENA_INSTALL)
   include(cmake/Install.cmake)
 endif()
 
+if(SKBUILD_PROJECT_NAME STREQUAL gpuarena OR GPUARENA_BUILD_TESTS)
+  add_subdirectory(python)
+endif()
+
 if(GPUARENA_BUILD_TESTS)
   file(GLOB lists CONFIGURE_DEPENDS tests/*/CMakeLists.txt benches/CMakeLists.txt benches/*/CMakeLists.txt)
   foreach(list IN LISTS lists)

@@ -9,7 +9,7 @@ PORTABLE ?=
 MAKEFLAGS += --no-print-directory
 
 .PHONY: all help install demo configure programs check test tsan asan hosts mpi compat gpu-bundle package source-archive \
-	header abi lint clean
+	wheel python-compat header abi lint clean
 .NOTPARALLEL:
 all:
 
@@ -19,9 +19,12 @@ include cmake/tools.mk
 PRODUCT := $(BUILD)/product
 TESTS := $(BUILD)/tests
 OLD_GLIBC := $(if $(PORTABLE),$(GLIBC_TOOL))
+CARGO_FOLDER := $(abspath $(or $(CARGO_TARGET_DIR),target))
 SETTINGS = -S . --log-level=WARNING -DCMAKE_BUILD_TYPE=Release -DCMAKE_INSTALL_LIBDIR=lib \
-	-DGPUARENA_CARGO_PROFILE=$(PROFILE) '-DGPUARENA_CARGO_TARGET_DIR=$(abspath $(or $(CARGO_TARGET_DIR),target))' \
+	-DGPUARENA_CARGO_PROFILE=$(PROFILE) '-DGPUARENA_CARGO_TARGET_DIR=$(CARGO_FOLDER)' \
 	-DGPUARENA_OLD_GLIBC=$(OLD_GLIBC) $(CMAKE_FLAGS)
+PIP_SETTINGS = --config-settings cmake.define.GPUARENA_CARGO_PROFILE=$(PROFILE) \
+	--config-settings 'cmake.define.GPUARENA_CARGO_TARGET_DIR=$(CARGO_FOLDER)'
 CARGO_TEST := cargo test --workspace --locked --features header
 
 help:  ## this list
@@ -41,9 +44,10 @@ demo: all  ## install into build/prefix, build an example against that, and repl
 	@$(CMAKE) --build $(BUILD)/demo
 	$(BUILD)/demo/replay samples/array_analytics.csv
 
-configure: $(NVTX_TOOL) $(NEW_CMAKE_TOOL) $(OLD_GLIBC) $(CUDA_TOOL) $(RMM_TOOLS) $(HIP_TOOLS)
+configure: $(NVTX_TOOL) $(NEW_CMAKE_TOOL) $(OLD_GLIBC) $(CUDA_TOOL) $(RMM_TOOLS) $(HIP_TOOLS) $(PYTHON_TOOL)
 	@$(NEW_CMAKE) $(SETTINGS) -B $(TESTS) -DGPUARENA_BUILD_TESTS=ON \
-		-DCMAKE_CUDA_COMPILER=$(NVCC) -DGPUARENA_TOOLS=$(TOOLS) '-DGPUARENA_HOSTS=$(subst $() ,;,$(WITH_HOSTS))'
+		-DCMAKE_CUDA_COMPILER=$(NVCC) -DGPUARENA_TOOLS=$(TOOLS) -DGPUARENA_PYTHON_TOOL=$(PYTHON_TOOL) \
+		'-DGPUARENA_HOSTS=$(subst $() ,;,$(WITH_HOSTS))'
 
 programs: configure  ## build the C, C++ and CUDA tests and benchmarks, or only TARGETS='a b'
 	@$(NEW_CMAKE) --build $(TESTS) -j $(JOBS) $(if $(TARGETS),--target $(TARGETS))
@@ -66,7 +70,13 @@ hosts: $(addprefix $(TOOLS)/,$(HOSTS))  ## the adapters in the real hosts, or in
 mpi: $(MPI_TOOL)  ## two ranks of Open MPI on the host backend; later bundles then have the suite `mpi`
 	@$(MAKE) check 'CMAKE_FLAGS=$(CMAKE_FLAGS) -DGPUARENA_MPI=$(MPI_TOOL)' TARGETS=cluster_mpi ONLY=^mpi_on
 
-compat: hosts tsan asan mpi  ## the checks that are too slow for CI, or download too much
+python-compat: $(TORCH_TOOLS)  ## compile the allocator against each PyTorch, and install by pip from the source and from git
+	@$(MAKE) programs TARGETS=gpuarena_python
+	PYTHONPATH=$(TESTS)/python $(PYTHON) tests/python/torch_releases.py $(dir $(NVCC)).. $(TORCH_TOOLS)
+	tests/python/wheel $(NEW_CMAKE) . $(PIP_SETTINGS)
+	tests/python/wheel $(NEW_CMAKE) 'git+file://$(CURDIR)' $(PIP_SETTINGS)
+
+compat: hosts tsan asan mpi python-compat  ## the checks that are too slow for CI, or download too much
 
 gpu-bundle: configure  ## gpu-bundle/, to run the GPU tests and benchmarks elsewhere; TRACES=DIR adds traces
 	@$(NEW_CMAKE) --build $(TESTS) -j $(JOBS) --target gpu_bundle
@@ -77,6 +87,14 @@ package: $(CMAKE_TOOL) $(GLIBC_TOOL)  ## build/gpuarena-VERSION-linux-ARCH.tar.g
 	@rm -f $(BUILD)/gpuarena-*-linux-*.tar.gz
 	@$(CPACK) --config $(PRODUCT)/CPackConfig.cmake -B '$(abspath $(BUILD))'
 	tests/packaging/old-glibc $(BUILD)/gpuarena-*-linux-*.tar.gz $(GLIBC_TOOL) $(OLDEST_GLIBC)
+
+wheel: $(NEW_CMAKE_TOOL) $(GLIBC_TOOL) $(AUDIT_TOOL)  ## build/gpuarena-VERSION-TAGS.whl for manylinux, checked in a fresh environment
+	@rm -rf $(BUILD)/wheel $(BUILD)/gpuarena-*.whl
+	$(PYTHON) -m pip wheel --quiet --no-deps -w $(BUILD)/wheel . $(PIP_SETTINGS) \
+		--config-settings cmake.define.GPUARENA_OLD_GLIBC=$(GLIBC_TOOL)
+	@PATH=$(AUDIT_TOOL)/bin:$$PATH PYTHONPATH=$(AUDIT_TOOL) $(PYTHON) -m auditwheel repair -w $(BUILD) --only-plat \
+		--plat manylinux_$(subst .,_,$(OLDEST_GLIBC))_$(shell uname -m) $(BUILD)/wheel/*.whl
+	PYTHON=$(PYTHON) tests/python/wheel $(NEW_CMAKE) $(BUILD)/gpuarena-*.whl
 
 source-archive: $(OLD_CMAKE_TOOL)  ## build/gpuarena-VERSION-source.tar.gz: HEAD and its crates, checked to build offline
 	cmake/source-archive $(BUILD)

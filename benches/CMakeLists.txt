@@ -18,8 +18,8 @@ gpuarena_test(bench_runs_on_host "gpuarena_bench --host --traces traces --stream
 gpuarena_program(gpuarena_floors floors.cpp CUDA STANDALONE)
 gpuarena_test(floors gpuarena_floors SUITE bench BUNDLE_ONLY)
 
-gpuarena_script(largest_batch.py)
-gpuarena_test(largest_batch "python3 bin/largest_batch.py lib/libgpuarena.so" SUITE bench TIMEOUT 120 BUNDLE_ONLY)
-
-gpuarena_script(stream_programs.py "${PROJECT_SOURCE_DIR}/docs/pytorch.md")
-gpuarena_test(stream_programs "python3 bin/stream_programs.py lib/libgpuarena.so" SUITE bench TIMEOUT 300 BUNDLE_ONLY)
+gpuarena_script(torch_allocators.py)
+foreach(name largest_batch step_time stream_programs)
+  gpuarena_script(${name}.py)
+  gpuarena_test(${name} "PYTHONPATH=$PWD/python python3 bin/${name}.py" SUITE bench TIMEOUT 300 BUNDLE_ONLY)
+endforeach()

@@ -1,42 +1,24 @@
 """Runs three PyTorch programs that use several streams, on gpuarena and on each of PyTorch's allocators.
 
-Usage: stream_programs.py LIBRARY [PROGRAM ALLOCATOR]. It prints the most bytes that each allocator held, and the time
+Usage: stream_programs.py [PROGRAM ALLOCATOR]. It prints the most bytes that each allocator held, and the time
 of the later steps. With several streams both depend on the GPU's timing, so a trace cannot stand in for the program.
 """
 
-import ctypes
-import importlib.util
-import os
+import importlib
 import subprocess
 import sys
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 from typing import Any
 
-MIB = 1 << 20
+from torch_allocators import ALLOCATORS, MIB, import_torch, require
+
 DEVICE = "cuda"
 WORDS = 32000
-SKIPPED = 77
-# The settings of PyTorch's allocator, which a pluggable one ignores.
-ALLOCATORS = {
-    "torch": "backend:native",
-    "torch-expand": "expandable_segments:True",
-    "cudaMallocAsync": "backend:cudaMallocAsync",
-    "gpuarena": "backend:native",
-}
 
 # Makes the step with this number.
 Step = Callable[[int], None]
-
-
-class Stats(ctypes.Structure):
-    """The first fields of `gpuarena_stats`."""
-
-    _fields_ = [
-        (name, ctypes.c_uint64) for name in ("struct_size", "live", "peak_live", "live_blocks", "held", "peak_held")
-    ]
 
 
 def llama(torch: Any, layers: int) -> Any:
@@ -108,27 +90,8 @@ def threaded_generation(torch: Any) -> Step:
 PROGRAMS = {program.__name__: program for program in (sharded_training, prefetched_training, threaded_generation)}
 
 
-def plug_in(path: str) -> Callable[[], int]:
-    """Runs the lines that pytorch.md shows, and returns a function that tells the most bytes held."""
-    recipe = Path(__file__).with_name("pytorch.md").read_text().split("```python\n")[1].split("```")[0]
-    exec(recipe.replace("/usr/local/lib/libgpuarena.so", path), {})
-    library = ctypes.CDLL(path)
-
-    def peak_held() -> int:
-        pool, stats = ctypes.c_void_p(), Stats(ctypes.sizeof(Stats))
-        if library.gpuarena_default_pool(0, ctypes.byref(pool)) or library.gpuarena_get_stats(
-            pool, 0, ctypes.byref(stats)
-        ):
-            sys.exit("the pool's statistics could not be read")
-        return int(stats.peak_held)
-
-    return peak_held
-
-
-def measure(library: str, program: str, allocator: str) -> None:
-    os.environ["PYTORCH_CUDA_ALLOC_CONF"] = ALLOCATORS[allocator]
-    torch = importlib.import_module("torch")
-    peak_held = plug_in(os.path.abspath(library)) if allocator == "gpuarena" else torch.cuda.max_memory_reserved
+def measure(program: str, allocator: str) -> None:
+    torch = import_torch(allocator)
     step = PROGRAMS[program](torch)
 
     def milliseconds_each(steps: int) -> float:
@@ -140,15 +103,14 @@ def measure(library: str, program: str, allocator: str) -> None:
 
     # The sizes repeat after four steps, so the later steps meet no new one.
     first, later = milliseconds_each(8), milliseconds_each(24)
-    print(f"{program}, {allocator}: {peak_held() // MIB} MiB held; {first:.1f} ms a step at first, then {later:.1f}")
+    held = torch.cuda.max_memory_reserved()
+    print(f"{program}, {allocator}: {held // MIB} MiB held; {first:.1f} ms a step at first, then {later:.1f}")
 
 
 if __name__ == "__main__":
-    if len(sys.argv) == 4:
+    if len(sys.argv) == 3:
         measure(*sys.argv[1:])
-    elif missing := [name for name in ("torch", "torchvision", "transformers") if not importlib.util.find_spec(name)]:
-        print("skipped: not installed:", *missing)
-        sys.exit(SKIPPED)
     else:
+        require("torch", "torchvision", "transformers")
         runs = [[sys.executable, *sys.argv, program, allocator] for program in PROGRAMS for allocator in ALLOCATORS]
         sys.exit(any([subprocess.run(run).returncode for run in runs]))

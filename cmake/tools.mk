@@ -75,6 +75,22 @@ LINT_TOOL := $(TOOLS)/ruff-0.17.8-mypy-2.5.0
 $(LINT_TOOL):
 	$(call fetch,ruff==0.17.8 mypy==2.5.0)
 
+# What the Python package needs to build, to run and to be tested. These are compiled for one release of Python.
+PYTHON_TAG := $(shell $(PYTHON) -c 'import sys; print(sys.implementation.cache_tag)' 2>/dev/null)
+PYTHON_TOOL := $(TOOLS)/cython-3.3.2-wrapt-2.5.2-numpy-2-$(PYTHON_TAG)
+$(PYTHON_TOOL):
+	$(call fetch,cython==3.3.2 wrapt==2.5.2 'numpy==2.*')
+
+AUDIT_TOOL := $(TOOLS)/auditwheel-6.8.2
+$(AUDIT_TOOL):
+	$(call fetch,auditwheel==6.8.2 patchelf==0.19.3.0)
+
+# The headers and the two libraries of each release of PyTorch that its allocator needs. A download is up to 900 MiB.
+TORCH_TOOLS := $(addprefix $(TOOLS)/torch-c10-,2.6.0 2.7.1 2.8.0 2.9.1 2.10.0 2.11.0 2.12.1 2.13.0 2.14.1 2.15.0 2.16.0)
+$(TOOLS)/torch-c10-%:
+	$(call fetch,--no-deps --no-cache-dir --python-version 3.12 torch==$*,\
+		find . -type f ! -path './torch/include/*' ! -name 'libc10*' ! -path ./torch/version.py -delete)
+
 # $(call fetch_from_conda,PACKAGES) installs PACKAGES from conda-forge as $@. It is for what PyPI lacks.
 MICROMAMBA ?= micromamba
 define fetch_from_conda

@@ -3,7 +3,7 @@
 gpuarena_program(gpu_frameworks containers.cu o2.cpp range.cpp ../gpu/kernels.cu LINK harness rmm_26.10)
 gpuarena_test(adapters "gpu_frameworks --jobs 4 --per-process 3 --timeout 20" SUITE frameworks TIMEOUT 120)
 
-gpuarena_script(torch_and_cupy.py "${PROJECT_SOURCE_DIR}/docs/pytorch.md" "${PROJECT_SOURCE_DIR}/docs/cupy.md")
+gpuarena_script(torch_and_cupy.py)
 gpuarena_test(torch_and_cupy "python3 bin/torch_and_cupy.py lib/libgpuarena.so" SUITE frameworks TIMEOUT 90)
 
 # The packaging tests build the examples against an installation. These copies are built only for the bundle.

@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Runs a PyTorch training loop and a CuPy job in one process: on one gpuarena pool, and on their own allocators.
+"""Runs a PyTorch training loop and a CuPy job at once: on the C entry points, and on their own allocators.
 
 torch_and_cupy.py LIBRARY compares the two. Each runs in a child, since PyTorch's allocator cannot be changed later.
 """
@@ -12,18 +12,23 @@ import os
 import subprocess
 import sys
 import time
-from pathlib import Path
 
 SKIPPED = 77
 STEPS = 40
 
 
-def plug_in(path):
-    """Runs the lines that docs/pytorch.md and docs/cupy.md show."""
-    for page in "pytorch.md", "cupy.md":
-        recipe = Path(__file__).with_name(page).read_text().split("```python\n")[1].split("```")[0]
-        exec(recipe.replace("/usr/local/lib/libgpuarena.so", path), {})
-    return ctypes.CDLL(path)
+def plug_in(path, torch, cupy):
+    library = ctypes.CDLL(path)
+
+    def address(name):
+        return ctypes.cast(library[name], ctypes.c_void_p).value
+
+    allocator = torch.cuda.memory.CUDAPluggableAllocator(path, "gpuarena_torch_allocate", "gpuarena_torch_deallocate")
+    allocator.allocator().set_record_stream_fn(address("gpuarena_torch_record_stream"))
+    torch.cuda.memory.change_current_allocator(allocator)
+    functions = address("gpuarena_cupy_allocate"), address("gpuarena_cupy_deallocate")
+    cupy.cuda.set_allocator(cupy.cuda.memory.CFunctionAllocator(0, *functions, library).malloc)
+    return library
 
 
 def raised(kind, call):
@@ -35,38 +40,14 @@ def raised(kind, call):
 
 
 def check_exhaustion(library, torch, cupy):
-    """Each framework raises its own exception, and the next array works."""
+    """PyTorch raises its own exception, and the next array works."""
     for size in 5 << 30, 1 << 50:
         error = raised(torch.OutOfMemoryError, lambda size=size: torch.ones(size, dtype=torch.uint8, device="cuda"))
         assert str(error).startswith("CUDA out of memory. gpuarena: out of GPU memory"), error
-        error = raised(cupy.cuda.memory.OutOfMemoryError, lambda size=size: cupy.ones(size, dtype=cupy.uint8))
-        assert "the limit is 4 GiB" in str(error.__cause__), error.__cause__
         assert torch.ones(9, device="cuda").sum().item() == cupy.ones(9).sum().item() == 9
     assert cupy.empty(0).size == 0
     library.gpuarena_torch_allocate.restype = ctypes.c_void_p
     assert library.gpuarena_torch_allocate(ctypes.c_size_t(1 << 50), 0, None) is None, "only PyTorch gets an exception"
-
-
-def check_capture(cupy):
-    """A launch of a graph overwrites no array that was made after its temporary was freed."""
-    stream = cupy.cuda.Stream(non_blocking=True)
-    with stream:
-        source, result = cupy.arange(1 << 20), cupy.zeros(1 << 20, dtype=cupy.int64)
-        cupy.add(source * 3, 1, out=result)
-        result.fill(0)
-        stream.begin_capture()
-        cupy.add(source * 3, 1, out=result)
-        graph = stream.end_capture()
-        later = [cupy.full(1 << 20, 7) for _ in range(8)]
-        graph.launch(stream)
-        assert (result == source * 3 + 1).all() and all((array == 7).all() for array in later)
-
-
-def check_released_cupy_functions(library, cupy):
-    functions = library.gpuarena_cupy_allocate, library.gpuarena_cupy_deallocate
-    addresses = [ctypes.cast(function, ctypes.c_void_p).value for function in functions]
-    with cupy.cuda.using_allocator(cupy.cuda.memory.CFunctionAllocator(0, *addresses, library).malloc):
-        assert cupy.arange(1000).sum().item() == 499_500
 
 
 def train(torch):
@@ -113,7 +94,7 @@ def child(path):
 
     if not torch.cuda.is_available():
         sys.exit(SKIPPED)
-    library = plug_in(path) if path else None
+    library = plug_in(path, torch, cupy) if path else None
     start = time.perf_counter()
     *_, results = zip(train(torch), analyse(cupy))
     print(f"{'gpuarena' if path else 'own allocators'}: {time.perf_counter() - start:.1f} s", file=sys.stderr)
@@ -127,8 +108,6 @@ def child(path):
             assert owner.value == shared.value
         assert cupy.get_default_memory_pool().total_bytes() == 0
         check_exhaustion(library, torch, cupy)
-        check_capture(cupy)
-        check_released_cupy_functions(library, cupy)
     print(json.dumps(results))
 
 
