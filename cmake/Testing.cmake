@@ -44,6 +44,13 @@ function(gpuarena_bundle)
   add_dependencies(gpu_bundle ${ARGN})
 endfunction()
 
+# gpuarena_keep_symbols(<target>...): the bundle gets these unstripped, because their tests read their call stacks.
+function(gpuarena_keep_symbols)
+  install(TARGETS ${ARGN}
+    RUNTIME DESTINATION bin COMPONENT unstripped EXCLUDE_FROM_ALL
+    LIBRARY DESTINATION lib COMPONENT unstripped EXCLUDE_FROM_ALL)
+endfunction()
+
 # gpuarena_program(<name> <source>... [CUDA] [STATIC_RUNTIME] [STANDALONE] [BUNDLE] [LINK <library>...])
 # A program in bin/, linked to gpuarena unless STANDALONE. With a .cu source or CUDA it also gets the CUDA runtime
 # and goes into the bundle. Code without kernels compiles several times faster as .cpp with CUDA.

@@ -15,6 +15,7 @@ gpuarena_program(leaks_runtime leaks.cpp CUDA STATIC_RUNTIME STANDALONE)
 gpuarena_program(leaks_driver leaks.cpp STANDALONE LINK standin_cuda)
 target_include_directories(leaks_driver SYSTEM PRIVATE ${CUDAToolkit_INCLUDE_DIRS})
 target_compile_definitions(leaks_driver PRIVATE DRIVER_API)
+gpuarena_keep_symbols(inspect leaks_runtime ${plugins})
 gpuarena_script(inspect_gpu.py planted_leaks.py leaks.cpp)
 
 add_library(nvtx_tool MODULE nvtx_tool.c)
