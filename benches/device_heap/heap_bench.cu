@@ -160,6 +160,20 @@ CASE(round_trip_of_a_request_that_the_host_serves) {
   }
 }
 
+CASE(a_crowd_of_threads_allocates_and_frees_large_blocks) {
+  for (const auto &[threads, size] : {std::pair{1u << 14, 40 * KiB}, {1u << 16, 40 * KiB}, {1u << 18, 40 * KiB}, {1u << 18, 256 * KiB}}) {
+    const gpuarena::heap heap(new_pool());
+    Crowd crowd(heap);
+    std::vector<double> times(5);
+    for (double &time : times) time = 1e3 * gpu_seconds([&, threads = threads, size = size] { crowd.launch_visit(threads, size); });
+    OK(gpuarena_heap_check(heap.get()));
+    CHECK_EQ(crowd.faults(), 0u);
+    const double median = bench::quantile(times, 0.5), target = 50.0 * threads / 65536;
+    std::printf("  %6u threads, %3zu KiB: median %.1f ms (<%g %s), %.1f cold; at most %zu MiB held\n", threads, size / KiB, median,
+                target, verdict(median < target), times[0], heap.stats().peak_held_bytes / MiB);
+  }
+}
+
 CASE(share_of_a_limit_of_1_gib_that_is_handed_out) {
   const gpuarena::heap heap(new_pool(), {GiB});
   for (const size_t size : {size_t{16}, KiB, 32 * KiB, MiB}) {

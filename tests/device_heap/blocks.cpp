@@ -150,6 +150,19 @@ CASE(large_blocks_are_reused_within_one_kernel_and_past_65536_requests) {
   CHECK_EQ(owner.stats().held_bytes, 0u);
 }
 
+// The last of them waits for all the others, so the time-out bounds the whole kernel.
+CASE(a_gpu_full_of_threads_all_get_large_blocks_in_time) {
+  constexpr u32 threads = on_gpu ? 1 << 18 : 2000;
+  const gpuarena::heap heap(new_pool(), {0, 0, std::chrono::seconds(3)});
+  Crowd crowd(heap);
+  crowd.launch_visit(threads, 40 * KiB);
+  finish();
+  OK(gpuarena_heap_check(heap.get()));
+  CHECK_EQ(crowd.faults(), 0u);
+  CHECK_EQ(heap.stats().requests, 2 * threads);
+  CHECK_EQ(heap.stats().held_bytes, 0u);
+}
+
 CASE(two_heaps_in_one_warp_keep_apart) {
   const gpuarena::pool pool = new_pool();
   const gpuarena::heap first(pool), second(pool);

@@ -1,4 +1,5 @@
 // What only a warp exercises, with CPU threads for its lanes.
+#include <atomic>
 #include <condition_variable>
 #include <deque>
 #include <mutex>
@@ -114,4 +115,44 @@ CASE(lanes_that_ask_together_get_blocks_of_their_own) {
   });
   OK(gpuarena_heap_check(heap.get()));
   CHECK_EQ(heap.stats().live_blocks, 0u);
+}
+
+CASE(lanes_that_queue_together_for_large_blocks_get_their_own) {
+  const gpuarena::heap heap(new_pool());
+  const Layout layout(heap.handle());
+  // The tickets wrap around during the test.
+  Control &control = layout.control();
+  for (auto &queue : control.queues) queue.tickets = 0u - ring_slots;
+  for (u32 &turn : control.turns) turn = 0u - ring_slots;
+  constexpr u32 threads = 2 * lanes_per_warp, steps = 100, locked = 1 << 8;
+  Warp warps[2];
+  std::atomic<u32> finished{0};
+  harness::on_threads(threads + 1, [&](size_t thread) {
+    // One more thread takes slots with no ticket, as the kernels of release 0.1 do.
+    if (thread == threads) {
+      while (finished != threads) {
+        u32 *lock = &control.slots[load(&control.queues[0].tickets) % (ring_slots / 2)].word;
+        if (fetch_or(lock, locked) & locked) continue;
+        pause(200'000);
+        fetch_and(lock, ~locked);
+        pause(200'000);
+      }
+      return;
+    }
+    own_warp = &warps[thread / lanes_per_warp];
+    own_lane = thread % lanes_per_warp;
+    for (u32 step = 0; step < steps; ++step) {
+      const u32 size = (33 + own_lane) * KiB;
+      const Stamped block{reinterpret_cast<u64 *>(Ring(layout).allocate<Lanes>(size, 4).address), size / 8, static_cast<u32>(thread)};
+      CHECK(block.words);
+      block.write(64);
+      Lanes(0).sync();
+      CHECK(block.is_intact(64));
+      CHECK_EQ(Ring(layout).free<Lanes>(reinterpret_cast<u64>(block.words)), no_fault);
+    }
+    ++finished;
+  });
+  OK(gpuarena_heap_check(heap.get()));
+  CHECK_EQ(heap.stats().requests, 2 * threads * steps);
+  CHECK_EQ(heap.stats().held_bytes, 0u);
 }

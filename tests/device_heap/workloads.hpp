@@ -175,6 +175,34 @@ class Churn {
   Array<u64> faults_{2};
 };
 
+// Each thread allocates one block, stamps it, and verifies and frees it after a moment.
+class Crowd {
+ public:
+  explicit Crowd(const gpuarena::heap &heap) : heap_(heap) {}
+
+  void launch_visit(u32 threads, size_t size) {
+    const device_heap heap = heap_.handle();
+    u64 *faults = faults_.data();
+    launch(threads, [=] GPUARENA_ANYWHERE(u32 thread) {
+      const Stamped block{static_cast<u64 *>(heap.allocate(size)), static_cast<u32>(size / 8), thread};
+      if (!block.words) return tally(faults);
+      block.write(Churn::ends_only);
+      gpuarena::device_detail::pause(1000);
+      // Without it, the compiler would compare the stamps with themselves.
+      gpuarena::device_detail::full_fence();
+      if (!block.is_intact(Churn::ends_only)) tally(faults);
+      heap.deallocate(block.words);
+    });
+  }
+
+  // Counts the blocks that were refused or damaged.
+  u64 faults() const { return faults_.fetch()[0]; }
+
+ private:
+  const gpuarena::heap &heap_;
+  Array<u64> faults_{1};
+};
+
 // Each thread keeps its blocks in a list that runs through them.
 class Hoard {
  public:

@@ -95,6 +95,11 @@ struct Control {
   u64 current[most_shards][class_count];
   // For each set, a bit for each 64 segments.
   u64 summaries[set_count][most_segments / 64 / 64];
+  // The ring's two queues: how many tickets each has given out, and for each slot the round of tickets whose turn it is.
+  struct alignas(128) {
+    u32 tickets;
+  } queues[2];
+  u32 turns[ring_slots];
 };
 
 // Three tables follow the control block, in proportion to the most segments that the heap may have.

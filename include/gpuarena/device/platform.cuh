@@ -23,6 +23,16 @@ namespace gpuarena::device_detail {
 using u32 = unsigned;
 using u64 = unsigned long long;
 
+// A `Group` of one lane.
+struct Alone {
+  GPUARENA_ANYWHERE explicit Alone(u64) {}
+  GPUARENA_ANYWHERE u32 size() const { return 1; }
+  GPUARENA_ANYWHERE u32 rank() const { return 0; }
+  template <class T> GPUARENA_ANYWHERE T from_leader(T value) const { return value; }
+  GPUARENA_ANYWHERE void sync() const {}
+  GPUARENA_ANYWHERE u32 united(u32 bits) const { return bits; }
+};
+
 // On a GPU the accesses are relaxed, and the fences order them. On a CPU they are sequentially consistent,
 // which leaves the fences nothing to do.
 #ifdef __CUDA_ARCH__
@@ -150,14 +160,8 @@ inline u32 warp_number() {
   return number;
 }
 
-class Group {
- public:
-  explicit Group(u64) {}
-  u32 size() const { return 1; }
-  u32 rank() const { return 0; }
-  template <class T> T from_leader(T value) const { return value; }
-  void sync() const {}
-  u32 united(u32 bits) const { return bits; }
+struct Group : Alone {
+  using Alone::Alone;
 };
 
 #endif
