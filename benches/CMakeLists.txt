@@ -13,6 +13,9 @@ endforeach()
 
 gpuarena_test(all "bench-with-torch --traces traces --csv $GPUARENA_TEST_LOGS/bench.csv"
   SUITE bench TIMEOUT 300 BUNDLE_ONLY)
+# A part of `all`, for when time is short.
+gpuarena_test(interfaces "bench-with-torch --traces traces --workloads rmm-replay,torch-replay,threads,in-turn,cold-400 \
+--csv $GPUARENA_TEST_LOGS/interfaces.csv" SUITE bench TIMEOUT 90 BUNDLE_ONLY)
 gpuarena_test(bench_runs_on_host "gpuarena_bench --host --traces traces --streams default,raw --patience 0.3")
 
 gpuarena_program(gpuarena_floors floors.cpp CUDA STANDALONE)

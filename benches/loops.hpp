@@ -31,13 +31,13 @@ inline double quantile(std::vector<double> values, double share) {
   return *at;
 }
 
-// The median of up to nine samples; of fewer once `seconds` have passed.
+// The median of nine samples, or of as few as three once `seconds` have passed. The count is always odd.
 template <class Sample>
 double median_within(double seconds, Sample sample) {
   std::vector<double> samples;
   const Stopwatch watch;
   do samples.push_back(sample());
-  while (samples.size() < 9 && watch.seconds() < seconds);
+  while (samples.size() < 3 || samples.size() % 2 == 0 || (samples.size() < 9 && watch.seconds() < seconds));
   return quantile(samples, 0.5);
 }
 

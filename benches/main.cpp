@@ -2,6 +2,7 @@
 // crashes or hangs loses only its own figures, and PyTorch can be started in both of its modes.
 #include <dlfcn.h>
 #include <getopt.h>
+#include <gpuarena/gpuarena.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -24,29 +25,34 @@ const char usage[] = R"(Usage: gpuarena_bench [OPTION]...
 Measures gpuarena beside other allocators on GPU 0. A LIST is separated by commas.
 
   --traces PATH        a log in RMM's CSV format, or a folder of them
-  --workloads LIST     pair-4k, pair-64m, churn-1k, churn-100k, replay, random, threads, one-stream,
-                       producer, kernels, million, cold-1g, reserve, room, tight, passes
-  --allocators LIST    gpuarena, cudaMalloc, cudaMallocAsync, rmm-pool, rmm-arena, torch, torch-expand
+  --workloads LIST     pair-4k, pair-64m, churn-1k, churn-100k, replay, rmm-replay, torch-replay, random,
+                       threads, one-stream, producer, kernels, in-turn, million, cold-1g, cold-400, reserve,
+                       room, tight, passes
+  --allocators LIST    gpuarena, cudaMalloc, cudaMallocAsync, rmm-pool, rmm-arena, torch, torch-expand,
+                       torch-gpuarena
   --streams LIST       default, registered, raw
   --host               gpuarena alone, on the host backend; needs no GPU
   --options TEXT       more options for gpuarena's pools
   --torch-plugin FILE  with_torch.cpp, compiled; waited for while FILE.pending exists
+  --torch-ours FILE    the Python package's allocator for PyTorch, compiled; waited for likewise
   --patience FACTOR    multiplies every time slice
   --csv FILE           also write the figures there
 )";
 
 using Names = std::vector<std::string>;
 
-const Names all_workloads = {"pair-4k",    "pair-64m", "churn-1k", "churn-100k", "replay",  "random", "threads",
-                             "one-stream", "producer", "kernels",  "million",    "cold-1g", "reserve", "room",
-                             "tight",      "passes"};
+const Names all_workloads = {"pair-4k", "pair-64m", "churn-1k",   "churn-100k", "replay",  "rmm-replay", "torch-replay",
+                             "random",  "threads",  "one-stream", "producer",   "kernels", "in-turn",    "million",
+                             "cold-1g", "cold-400", "reserve",    "room",       "tight",   "passes"};
+// gpuarena inside PyTorch needs a process of its own, but its figures go in gpuarena's column.
+const std::string ours_in_torch = "torch-gpuarena";
 // gpuarena comes late, so that a plug-in being compiled meanwhile does not take one of its cores.
-const Names all_allocators = {"cudaMalloc", "cudaMallocAsync", "rmm-pool", "rmm-arena", ours, "torch", "torch-expand"};
+const Names all_allocators = {"cudaMalloc", "cudaMallocAsync", "rmm-pool", "rmm-arena", "torch", "torch-expand", ours_in_torch, ours};
 const Names all_streams = {"default", "registered", "raw"};
 
 struct Arguments {
   Names workloads = all_workloads, allocators = all_allocators, streams = all_streams;
-  std::string traces, options, torch_plugin, csv;
+  std::string traces, options, torch_plugin, torch_ours, csv;
   bool host = false;
   double patience = 1;
 };
@@ -72,7 +78,7 @@ Arguments parse(int argc, char **argv) {
   const option flags[] = {{"traces", 1, nullptr, 't'},       {"workloads", 1, nullptr, 'w'}, {"allocators", 1, nullptr, 'a'},
                           {"streams", 1, nullptr, 's'},      {"host", 0, nullptr, 'H'},      {"options", 1, nullptr, 'o'},
                           {"torch-plugin", 1, nullptr, 'T'}, {"patience", 1, nullptr, 'p'},  {"csv", 1, nullptr, 'c'},
-                          {"help", 0, nullptr, 'h'},         {nullptr, 0, nullptr, 0}};
+                          {"torch-ours", 1, nullptr, 'O'},   {"help", 0, nullptr, 'h'},      {nullptr, 0, nullptr, 0}};
   Arguments arguments;
   for (int flag; (flag = getopt_long(argc, argv, "h", flags, nullptr)) != -1;) {
     switch (flag) {
@@ -83,6 +89,7 @@ Arguments parse(int argc, char **argv) {
       case 'H': arguments.host = true; break;
       case 'o': arguments.options = std::string(",") + optarg; break;
       case 'T': arguments.torch_plugin = optarg; break;
+      case 'O': arguments.torch_ours = optarg; break;
       case 'p': arguments.patience = std::atof(optarg); break;
       case 'c': arguments.csv = optarg; break;
       case 'h': std::fputs(usage, stdout); std::exit(0);
@@ -124,7 +131,7 @@ std::pair<std::string, bool> in_child(double seconds, const std::function<void(F
   return {output, status == 0};
 }
 
-bool torch_plugin_is_ready(const std::string &path) {
+bool is_compiled(const std::string &path) {
   const Stopwatch watch;
   while (!path.empty() && access((path + ".pending").c_str(), F_OK) == 0 && watch.seconds() < 60) {
     std::this_thread::sleep_for(std::chrono::milliseconds(50));
@@ -134,17 +141,28 @@ bool torch_plugin_is_ready(const std::string &path) {
 
 using Contender = void (*)(const Session &);
 
-Contender contender(const std::string &allocator, const std::string &torch_plugin) {
+template <class Function>
+Function load(const std::string &library, const char *name) {
+  void *handle = dlopen(library.c_str(), RTLD_LAZY);
+  void *entry = handle ? dlsym(handle, name) : nullptr;
+  if (!entry) throw std::runtime_error(dlerror());
+  return reinterpret_cast<Function>(entry);
+}
+
+Contender contender(const std::string &allocator, const Arguments &arguments) {
   if (allocator == ours) return run_gpuarena;
   if (allocator == "cudaMalloc") return run_cuda_malloc;
   if (allocator == "cudaMallocAsync") return run_cuda_malloc_async;
   if (allocator == "rmm-pool") return run_rmm_pool;
   if (allocator == "rmm-arena") return run_rmm_arena;
-  setenv("PYTORCH_CUDA_ALLOC_CONF", allocator == "torch" ? "expandable_segments:False" : "expandable_segments:True", 1);
-  void *plugin = dlopen(torch_plugin.c_str(), RTLD_LAZY);
-  void *entry = plugin ? dlsym(plugin, "gpuarena_bench_torch") : nullptr;
-  if (!entry) throw std::runtime_error(dlerror());
-  return reinterpret_cast<Contender>(entry);
+  setenv("PYTORCH_CUDA_ALLOC_CONF", allocator == "torch-expand" ? "expandable_segments:True" : "expandable_segments:False", 1);
+  const auto run_torch = load<Contender>(arguments.torch_plugin, "gpuarena_bench_torch");
+  if (allocator == ours_in_torch) {
+    using Replace = const char *(*)(decltype(gpuarena_framework_allocate) *);
+    const auto replace = load<Replace>(arguments.torch_ours, "gpuarena_replace_allocator");
+    if (const char *cause = replace(gpuarena_framework_allocate)) throw std::runtime_error(cause);
+  }
+  return run_torch;
 }
 
 void measure(const Arguments &arguments, const std::vector<Script> &traces, const std::string &allocator, FILE *out) {
@@ -161,7 +179,7 @@ void measure(const Arguments &arguments, const std::vector<Script> &traces, cons
   };
   // The host backend only reserves what nobody touches, so its limit may pass the machine's memory.
   const std::string options = (arguments.host ? "backend=host,limit=64GiB" : "backend=cuda") + arguments.options;
-  contender(allocator, arguments.torch_plugin)({*platform, options, traces, wants, kinds, arguments.patience, send});
+  contender(allocator, arguments)({*platform, options, traces, wants, kinds, arguments.patience, send});
 }
 
 int run(const Arguments &arguments) {
@@ -177,20 +195,25 @@ int run(const Arguments &arguments) {
   std::vector<Result> results;
   bool sound = true;
   for (const std::string &allocator : arguments.allocators) {
-    if (allocator.rfind("torch", 0) == 0 && !torch_plugin_is_ready(arguments.torch_plugin)) {
+    if (allocator.rfind("torch", 0) == 0 && !is_compiled(arguments.torch_plugin)) {
       std::printf("%s: left out, for want of --torch-plugin\n", allocator.c_str());
       continue;
     }
+    if (allocator == ours_in_torch && !is_compiled(arguments.torch_ours)) {
+      std::printf("%s: left out, for want of --torch-ours\n", allocator.c_str());
+      continue;
+    }
+    const std::string column = allocator == ours_in_torch ? ours : allocator;
     const Stopwatch watch;
     const double seconds = (allocator == ours ? 90 : 35) * std::max(1.0, arguments.patience);
     const auto [output, ended] = in_child(seconds, [&](FILE *out) { measure(arguments, traces, allocator, out); });
     std::printf("%s: %s %.1f s\n", allocator.c_str(), ended ? "took" : "STOPPED after", watch.seconds());
-    sound = sound && (ended || allocator != ours);
+    sound = sound && (ended || column != ours);
     for (const std::string &line : split(output, '\n')) {
       const Names fields = split(line, '\t');
       const auto value = fields.at(3).empty() ? std::nullopt : std::optional(std::stod(fields[3]));
-      results.push_back({allocator, {fields[0], fields[1], fields[2], value, fields.at(4)}});
-      sound = sound && (value || allocator != ours);
+      results.push_back({column, {fields[0], fields[1], fields[2], value, fields.at(4)}});
+      sound = sound && (value || column != ours);
     }
   }
   print_tables(results);

@@ -73,7 +73,7 @@ class Race {
 
 template <class Allocator>
 void sixteen_threads(Trial<Allocator> &trial, const char *metric, bool share_stream) {
-  constexpr size_t threads = Platform::stream_count, live = 64, count = 4096, batch = 16;
+  constexpr size_t threads = 16, live = 64, count = 4096, batch = 16;
   std::vector<void *> streams(threads, trial.stream(0));
   for (size_t i = 1; !share_stream && i < threads; ++i) streams[i] = trial.stream(i);
   Race race(trial.session.platform, threads);
@@ -123,6 +123,23 @@ void producer_and_consumer(Trial<Allocator> &trial) {
   });
   while (consume()) continue;
   trial.report("producer", rate);
+}
+
+template <class Allocator>
+void streams_in_turn(Trial<Allocator> &trial, size_t count) {
+  Allocator &allocator = trial.allocator;
+  std::vector<void *> streams(count);
+  for (size_t i = 0; i < count; ++i) streams[i] = trial.stream(i);
+  const auto round = [&] {
+    for (void *stream : streams) allocator.deallocate(allocator.allocate(4 * KiB, stream), 4 * KiB, stream);
+  };
+  const auto sample = [&] {
+    const size_t rounds = Platform::most_streams / count * 2;
+    return timed_loop(rounds, trial.seconds(1), 2 * count, [&](size_t) { round(); }).ns_per_call();
+  };
+  sample();
+  trial.report("in-turn", median_within(trial.seconds(0.03), sample));
+  if (const auto held = allocator.peak_held()) trial.report("in-turn-held", static_cast<double>(*held) / MiB);
 }
 
 // Each stream keeps an input and an output, as a chain of operators does.

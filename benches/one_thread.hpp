@@ -99,16 +99,12 @@ void million_blocks(Trial<Allocator> &trial) {
 }
 
 template <class Allocator>
-void cold_gibibytes(Trial<Allocator> &trial) {
-  constexpr size_t count = 16;
-  const std::vector<Step> steps(count, Step{0, GiB});
+void cold_blocks(Trial<Allocator> &trial, const char *metric, const std::vector<Step> &steps) {
   void *stream = trial.stream();
-  std::vector<double> times;
-  for (int repeat = 0; repeat < 3; ++repeat) {
+  trial.report(metric, median_within(trial.seconds(0.1), [&] {
     Allocator cold(trial.session, 0);
-    times.push_back(Blocks<Allocator>(cold, stream, count).fill(steps).seconds * 1e3);
-  }
-  trial.report("cold-1g", quantile(times, 0.5));
+    return Blocks<Allocator>(cold, stream, steps.size()).fill(steps).seconds * 1e3;
+  }));
 }
 
 // The option is gpuarena's own. A pool that is ready has served a request.

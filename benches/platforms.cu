@@ -15,14 +15,16 @@ class Cuda final : public Platform {
  public:
   Cuda() {
     attach_thread();
-    for (cudaStream_t &stream : streams_) check(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking));
     // The first launch loads the module.
     launch_writer(nullptr, 0, nullptr);
     synchronize();
   }
 
   bool has_gpu() const override { return true; }
-  void *stream(size_t index) const override { return streams_[index]; }
+  void *stream(size_t index) const override {
+    if (!streams_[index]) check(cudaStreamCreateWithFlags(&streams_[index], cudaStreamNonBlocking));
+    return streams_[index];
+  }
   void attach_thread() const override { check(cudaSetDevice(0)); }
   void launch_writer(void *block, size_t size, void *stream) const override {
     write_block<<<4, 512, 0, static_cast<cudaStream_t>(stream)>>>(static_cast<uint4 *>(block), size / sizeof(uint4));
@@ -36,7 +38,7 @@ class Cuda final : public Platform {
   }
 
  private:
-  cudaStream_t streams_[stream_count];
+  mutable cudaStream_t streams_[most_streams] = {};
 };
 
 class Host final : public Platform {
@@ -49,7 +51,7 @@ class Host final : public Platform {
   void synchronize() const override {}
 
  private:
-  mutable char handles_[stream_count][256] = {};
+  mutable char handles_[most_streams][256] = {};
 };
 
 }  // namespace

@@ -37,10 +37,11 @@ struct Script {
 // Streams and kernels: a GPU's, or none.
 class Platform {
  public:
-  static constexpr size_t stream_count = 16;
+  static constexpr size_t most_streams = 1024;
 
   virtual ~Platform() = default;
   virtual bool has_gpu() const = 0;
+  // Only the main thread may call it.
   virtual void *stream(size_t index) const = 0;
   // Makes the device current on a new thread.
   virtual void attach_thread() const = 0;
@@ -82,6 +83,7 @@ struct ContenderDefaults {
 };
 
 void run_gpuarena(const Session &);
+void run_gpuarena_in_rmm(const Session &);
 void run_cuda_malloc(const Session &);
 void run_cuda_malloc_async(const Session &);
 void run_rmm_pool(const Session &);

@@ -45,6 +45,9 @@ class Gpuarena : public ContenderDefaults {
 
 }  // namespace
 
-void run_gpuarena(const Session &session) { run_workloads<Gpuarena>(session); }
+void run_gpuarena(const Session &session) {
+  run_workloads<Gpuarena>(session);
+  run_gpuarena_in_rmm(session);
+}
 
 }  // namespace bench

@@ -1,4 +1,6 @@
-// RMM's pool and arena. Each takes its memory up front, so that neither ever grows in a timed loop.
+// RMM's pool and arena, and gpuarena as a resource of RMM. The first two take their memory up front, so that neither
+// ever grows in a timed loop.
+#include <gpuarena/rmm.hpp>
 #include <rmm/mr/arena_memory_resource.hpp>
 #include <rmm/mr/cuda_memory_resource.hpp>
 #include <rmm/mr/pool_memory_resource.hpp>
@@ -18,35 +20,56 @@ size_t capacity(size_t limit) {
 }
 
 template <class Resource>
-Resource make_resource(size_t size) {
-  if constexpr (std::is_same_v<Resource, rmm::mr::pool_memory_resource>) {
+Resource make_resource(const Session &session, size_t limit) {
+  if constexpr (std::is_same_v<Resource, gpuarena::rmm_resource>) {
+    return Resource(gpuarena::options(session.pool_options));
+  } else if constexpr (std::is_same_v<Resource, rmm::mr::pool_memory_resource>) {
+    const size_t size = capacity(limit);
     return Resource(rmm::mr::cuda_memory_resource{}, size, size);
   } else {
-    return Resource(rmm::mr::cuda_memory_resource{}, size);
+    return Resource(rmm::mr::cuda_memory_resource{}, capacity(limit));
   }
 }
 
-template <class Resource>
+// It calls the resource as an `Interface`: directly, or through the reference that RMM's containers take.
+template <class Resource, class Interface = Resource &>
 class Rmm : public ContenderDefaults {
  public:
-  static constexpr bool preallocates = true;
+  static constexpr bool is_gpuarena = std::is_same_v<Resource, gpuarena::rmm_resource>, preallocates = !is_gpuarena;
 
-  Rmm(const Session &, size_t limit) : resource_(make_resource<Resource>(capacity(limit))) {}
+  Rmm(const Session &session, size_t limit) : resource_(make_resource<Resource>(session, limit)) {}
+  Rmm(const Rmm &) = delete;
 
   void *allocate(size_t size, void *stream) {
-    return resource_.allocate(cuda::stream_ref(static_cast<cudaStream_t>(stream)), size, alignment);
+    return interface_.allocate(cuda::stream_ref(static_cast<cudaStream_t>(stream)), size, alignment);
   }
   void deallocate(void *pointer, size_t size, void *stream) {
-    resource_.deallocate(cuda::stream_ref(static_cast<cudaStream_t>(stream)), pointer, size, alignment);
+    interface_.deallocate(cuda::stream_ref(static_cast<cudaStream_t>(stream)), pointer, size, alignment);
+  }
+  void register_stream(void *stream) {
+    if constexpr (is_gpuarena) gpuarena::check(gpuarena_register_stream(resource_.get_pool().get(), stream));
   }
 
  private:
   Resource resource_;
+  Interface interface_{resource_};
 };
+
+template <class Resource>
+void replay_through_reference(const Session &session) {
+  replay_through<Rmm<Resource, rmm::device_async_resource_ref>>(session, "rmm-replay");
+}
+
+template <class Resource>
+void run_peer(const Session &session) {
+  run_workloads<Rmm<Resource>>(session);
+  replay_through_reference<Resource>(session);
+}
 
 }  // namespace
 
-void run_rmm_pool(const Session &session) { run_workloads<Rmm<rmm::mr::pool_memory_resource>>(session); }
-void run_rmm_arena(const Session &session) { run_workloads<Rmm<rmm::mr::arena_memory_resource>>(session); }
+void run_rmm_pool(const Session &session) { run_peer<rmm::mr::pool_memory_resource>(session); }
+void run_rmm_arena(const Session &session) { run_peer<rmm::mr::arena_memory_resource>(session); }
+void run_gpuarena_in_rmm(const Session &session) { replay_through_reference<gpuarena::rmm_resource>(session); }
 
 }  // namespace bench

@@ -1,5 +1,7 @@
-// PyTorch's caching allocator. It is a plug-in because it must be compiled against the torch that is installed.
+// PyTorch's caching allocator, or the one that the Python package puts in its place. This is a plug-in because it must
+// be compiled against the torch that is installed.
 #include <c10/cuda/CUDACachingAllocator.h>
+#include <c10/cuda/CUDAStream.h>
 
 #include "cuda_check.hpp"
 #include "workloads.hpp"
@@ -31,10 +33,35 @@ class Torch : public ContenderDefaults {
   caching::CUDAAllocator *allocator_ = caching::get();
 };
 
+// It allocates as a tensor does: through c10's interface, on the current stream.
+class AsTensors : public Torch {
+ public:
+  AsTensors(const Session &session, size_t limit) : Torch(session, limit) { switch_to(nullptr); }
+
+  void *allocate(size_t size, void *stream) {
+    if (stream != stream_) switch_to(stream);
+    return interface_->allocate(size).release_context();
+  }
+  void deallocate(void *pointer, size_t, void *) { deleter_(pointer); }
+
+ private:
+  // A program's side streams come from PyTorch's pool, so one of those stands for any created stream.
+  void switch_to(void *stream) {
+    c10::cuda::setCurrentCUDAStream(stream ? c10::cuda::getStreamFromPool() : c10::cuda::getDefaultCUDAStream());
+    stream_ = stream;
+  }
+
+  c10::Allocator *interface_ = c10::GetAllocator(c10::kCUDA);
+  c10::DeleterFnPtr deleter_ = interface_->raw_deleter();
+  void *stream_ = nullptr;
+};
+
 }  // namespace
 }  // namespace bench
 
 extern "C" void gpuarena_bench_torch(const bench::Session &session) {
   c10::cuda::CUDACachingAllocator::init(c10::cuda::device_count());
-  bench::run_workloads<bench::Torch>(session);
+  // Elsewhere gpuarena is measured through its own interface.
+  if (c10::cuda::CUDACachingAllocator::name() == "native") bench::run_workloads<bench::Torch>(session);
+  bench::replay_through<bench::AsTensors>(session, "torch-replay");
 }

@@ -6,6 +6,15 @@
 
 namespace bench {
 
+// The warm replay of each trace, for an `Allocator` that is called through a framework's interface.
+template <class Allocator>
+void replay_through(const Session &session, const char *workload) {
+  for (const Script &trace : session.traces) {
+    on_streams<Allocator>(session, {StreamKind::Default, StreamKind::Registered, StreamKind::Raw}, workload, trace.name,
+                          [&](auto &trial) { warm_replay(trial, workload, trace, false); });
+  }
+}
+
 // An `Allocator` extends `ContenderDefaults`. It is made from a session and a limit, 0 for none, and has
 // `allocate(size, stream)`, which throws on failure, and `deallocate(pointer, size, stream)`.
 template <class Allocator>
@@ -31,9 +40,18 @@ void run_workloads(const Session &session) {
   on(any, "one-stream", [](auto &trial) { sixteen_threads(trial, "one-stream", true); });
   on(created, "producer", producer_and_consumer<Allocator>);
   if (session.platform.has_gpu()) on(created, "kernels", four_streams_of_kernels<Allocator>);
+  for (const size_t count : {128, 129, 1024}) {
+    if (Allocator::caches) on(created, "in-turn", [&](auto &trial) { streams_in_turn(trial, count); }, std::to_string(count) + " streams");
+  }
 
   if (Allocator::is_gpuarena) on(just_default, "million", million_blocks<Allocator>);
-  if (!Allocator::preallocates) on(just_default, "cold-1g", cold_gibibytes<Allocator>);
+  if (!Allocator::preallocates) {
+    on(just_default, "cold-1g", [](auto &trial) { cold_blocks(trial, "cold-1g", std::vector(16, Step{0, GiB})); });
+    for (const size_t mib : {1, 4, 32}) {
+      const auto steps = churn_steps(400, 0, mib * MiB, 6);
+      on(just_default, "cold-400", [&](auto &trial) { cold_blocks(trial, "cold-400", steps); }, "up to " + std::to_string(mib) + " MiB");
+    }
+  }
   if (Allocator::is_gpuarena) on(just_default, "reserve", large_reserve<Allocator>);
   if (!Allocator::caches) return;
   for (const Script &trace : session.traces) {

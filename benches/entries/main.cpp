@@ -17,7 +17,7 @@ constexpr char usage[] = R"(Usage: bench_entries [--host] [FACTOR]
 --host needs no GPU. FACTOR multiplies every time slice. --count is for the script count-instructions.
 )";
 
-constexpr size_t most_threads = Platform::stream_count, pairs_to_count = 4096;
+constexpr size_t most_threads = 16, pairs_to_count = 4096;
 constexpr int rounds = 7;
 constexpr double usual_slice = 0.015;
 
