@@ -41,7 +41,7 @@ class Platform {
 
   virtual ~Platform() = default;
   virtual bool has_gpu() const = 0;
-  // Only the main thread may call it.
+  // Creates the stream at the first call, which no other call for that index may overlap.
   virtual void *stream(size_t index) const = 0;
   // Makes the device current on a new thread.
   virtual void attach_thread() const = 0;

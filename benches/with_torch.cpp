@@ -6,6 +6,11 @@
 #include "cuda_check.hpp"
 #include "workloads.hpp"
 
+// PyTorch's streams need this hook, which the rest of PyTorch would set. No header declares it.
+namespace c10::cuda::_internal {
+void setHasPrimaryContext(bool (*)(DeviceIndex));
+}
+
 namespace bench {
 namespace {
 
@@ -60,6 +65,7 @@ class AsTensors : public Torch {
 }  // namespace bench
 
 extern "C" void gpuarena_bench_torch(const bench::Session &session) {
+  c10::cuda::_internal::setHasPrimaryContext([](c10::DeviceIndex device) { return device == 0; });
   c10::cuda::CUDACachingAllocator::init(c10::cuda::device_count());
   // Elsewhere gpuarena is measured through its own interface.
   if (c10::cuda::CUDACachingAllocator::name() == "native") bench::run_workloads<bench::Torch>(session);

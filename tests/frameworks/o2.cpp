@@ -2,50 +2,23 @@
 #include <algorithm>
 #include <chrono>
 #include <cstdio>
-#include <mutex>
 #include <thread>
-#include <unordered_map>
 
+#include "o2_baseline.hpp"
 #include "o2_frame.hpp"
 
 using namespace frameworks;
 
 namespace {
 
-class RuntimeAllocator final : public its_base {
- public:
-  void* allocate(size_t size) override {
+struct Runtime {
+  void* allocate(size_t size, bool pinned) {
     void* ptr = nullptr;
-    const bool pinned = getType() & o2_host;
     CUDA(pinned ? cudaHostAlloc(&ptr, size, cudaHostAllocPortable) : cudaMalloc(&ptr, size));
-    const std::lock_guard lock(mutex_);
-    is_pinned_[ptr] = pinned;
-    if (getType() & o2_stack) scopes_.back().push_back(ptr);
     return ptr;
   }
-  void deallocate(char* ptr, size_t) override {
-    const std::lock_guard lock(mutex_);
-    for (auto& scope : scopes_) scope.erase(std::remove(scope.begin(), scope.end(), ptr), scope.end());
-    release(ptr);
-  }
-  void pushTagOnStack(uint64_t) override {
-    const std::lock_guard lock(mutex_);
-    scopes_.emplace_back();
-  }
-  void popTagOffStack(uint64_t) override {
-    const std::lock_guard lock(mutex_);
-    for (void* ptr : scopes_.back()) release(ptr);
-    scopes_.pop_back();
-  }
-
- private:
-  void release(void* ptr) {
-    if (const auto block = is_pinned_.extract(ptr)) CUDA(block.mapped() ? cudaFreeHost(ptr) : cudaFree(ptr));
-  }
-
-  std::mutex mutex_;
-  std::unordered_map<void*, bool> is_pinned_;
-  std::vector<std::vector<void*>> scopes_;
+  void wait() {}
+  void release(void* ptr, bool pinned) { CUDA(pinned ? cudaFreeHost(ptr) : cudaFree(ptr)); }
 };
 
 template <class Action>
@@ -68,7 +41,7 @@ double median(size_t rounds, Measure measure) {
 // Prints `measure(allocator, rounds)` for the runtime, which gets fewer rounds, and for both modes of the adapter.
 template <class Measure>
 void compare(const char* title, size_t slow_rounds, size_t rounds, Measure measure) {
-  RuntimeAllocator runtime;
+  Baseline runtime(Runtime{});
   const double baseline = measure(runtime, slow_rounds);
   std::printf("%s\n  %-28s %10.1f\n", title, "cudaMalloc, cudaHostAlloc", baseline);
   for (const bool waits : {true, false}) {
