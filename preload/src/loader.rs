@@ -18,11 +18,12 @@ const DLSYM_VERSION: &CStr = if cfg!(target_arch = "x86_64") { c"GLIBC_2.2.5" } 
 static LOOKUPS: AtomicU64 = AtomicU64::new(1);
 
 /// Calls `find` until it returns an address, and keeps that in `slot`. Threads that race find the same address.
+/// The slot is ordered, so that a thread that reads it also sees what the loader wrote into that library.
 pub fn cached(slot: &AtomicPtr<c_void>, find: impl FnOnce() -> *mut c_void) -> *mut c_void {
-    let mut found = slot.load(Relaxed);
+    let mut found = slot.load(Acquire);
     if found.is_null() {
         found = find();
-        slot.store(found, Relaxed);
+        slot.store(found, Release);
     }
     found
 }

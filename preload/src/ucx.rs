@@ -5,7 +5,7 @@
 
 use std::ffi::c_void;
 use std::ptr::null_mut;
-use std::sync::atomic::{AtomicPtr, Ordering::Relaxed};
+use std::sync::atomic::{AtomicPtr, Ordering::Acquire};
 
 use crate::loader;
 
@@ -22,7 +22,7 @@ pub fn notice() {
 pub fn report_free(address: usize, size: usize) {
     // SAFETY: the address is null or that of the function, whose library stays loaded and only drops registrations.
     unsafe {
-        if let Some(unmapped) = std::mem::transmute::<*mut c_void, Option<Unmapped>>(UNMAPPED.load(Relaxed)) {
+        if let Some(unmapped) = std::mem::transmute::<*mut c_void, Option<Unmapped>>(UNMAPPED.load(Acquire)) {
             unmapped(address, size);
         }
     }

@@ -2,7 +2,8 @@
 
 use std::ffi::c_void;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicBool, AtomicU64};
 
 use crate::base::{Result, ThreadKey};
 
@@ -36,12 +37,12 @@ impl ThreadToken {
     }
 
     pub fn has_ended(&self) -> bool {
-        self.ended.load(Relaxed)
+        self.ended.load(Acquire)
     }
 }
 
 /// Runs when a thread ends. It makes no driver call, because the driver may already be shutting down.
 unsafe extern "C" fn mark_ended(token: *mut c_void) {
     // SAFETY: this is the count that `current` stored, and the key no longer holds it.
-    unsafe { Arc::from_raw(token.cast::<ThreadToken>()) }.ended.store(true, Relaxed);
+    unsafe { Arc::from_raw(token.cast::<ThreadToken>()) }.ended.store(true, Release);
 }

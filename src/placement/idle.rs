@@ -1,6 +1,6 @@
 //! Waits for freed movable blocks, and gives up the units and spare pages that are then idle.
 
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::Ordering::Release;
 
 use parking_lot::MutexGuard;
 
@@ -129,6 +129,6 @@ impl MovableBlocks {
     pub(super) fn end_empty_units(&self, inner: &mut Inner) {
         let frees_device_pages = inner.units.empty().any(|unit| unit.location == Some(Location::Device));
         inner.units.remove_empty(|backing| inner.spares.extend(backing.into_spares()));
-        self.device_releases.fetch_add(frees_device_pages.into(), Relaxed);
+        self.device_releases.fetch_add(frees_device_pages.into(), Release);
     }
 }

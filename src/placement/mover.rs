@@ -1,6 +1,6 @@
 //! A mover takes the move guard, waits for the GPU, and then transfers units one after another.
 
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::Ordering::Release;
 
 use super::backing::Backing;
 use super::capacity::Room;
@@ -166,7 +166,7 @@ impl Mover<'_> {
                 to.inspect(|&to| moves.spaces.at(to).meter.count_movable_in(size));
                 self.moved.push(Moved { start, size, kind: unit.class.kind, label, from, to, cause });
             }
-            moves.movable.device_releases.fetch_add((from == Some(Location::Device)).into(), Relaxed);
+            moves.movable.device_releases.fetch_add((from == Some(Location::Device)).into(), Release);
         };
         put_back(moves, started.order.start, started.staging, [new, old], arrive);
         Ok(())

@@ -1,6 +1,6 @@
 //! Places a request. If its memory is short, it gives up idle units, then evicts, and then spills to the host.
 
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::Ordering::{Acquire, Relaxed};
 
 use super::capacity::Room;
 use super::units::Need;
@@ -53,7 +53,7 @@ impl Placement {
         let mut unexpected_refusals = 0;
         self.check_limit(request, request.location)?;
         loop {
-            let device_releases = self.movable.device_releases.load(Relaxed);
+            let device_releases = self.movable.device_releases.load(Acquire);
             let attempt = if self.needs_unit(request) {
                 self.in_unit(request, Location::Device)
             } else {
@@ -68,7 +68,7 @@ impl Placement {
             }
             let bytes = request.size.next_multiple_of(PAGE) + unexpected_refusals * PAGE;
             let may_fit = self.falls_back(request) && self.moves.evict_for(request.kind, bytes)?;
-            if self.movable.device_releases.load(Relaxed) == device_releases {
+            if self.movable.device_releases.load(Acquire) == device_releases {
                 unexpected_refusals += 1;
                 if !may_fit || unexpected_refusals > MOST_UNEXPECTED_REFUSALS {
                     return Err(refusal);
