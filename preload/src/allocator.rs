@@ -17,8 +17,8 @@ use crate::summary::Peaks;
 use crate::whole::{self, WholeBlocks};
 use crate::{cuda, loader, process, settings, ucx};
 
-/// The driver's pinned blocks start on a host page, and programs rely on that for direct I/O.
-const HOST_PAGE: usize = 4096;
+/// Direct I/O needs this alignment, and no host page is smaller.
+const DISK_BLOCK: usize = 4096;
 
 /// A device stops counting as full once one part in this many is free.
 const RELIEF: usize = 50;
@@ -163,8 +163,7 @@ impl Allocator {
         let allocate = |pool: &Pool| match memory {
             Memory::Device if self.wants_whole_blocks() => self.whole.allocate(size).map_err(failure),
             Memory::Device => pool.allocate(size, whole::unit_for(size), memory),
-            Memory::Pinned if size >= HOST_PAGE => pool.allocate(size, HOST_PAGE, memory),
-            Memory::Pinned => pool.allocate(size, whole::SMALL_UNIT, memory),
+            Memory::Pinned => pool.allocate(size, pinned_alignment(size), memory),
         };
         self.with_pool(allocate).unwrap_or(Err(Failure::Other))
     }
@@ -390,4 +389,12 @@ fn open_pool(device: c_int, is_primary: bool) -> Option<Pool> {
         process::say_once(&SAID, &format!("device {device} runs unpooled: {}", pool::last_error()));
     };
     Pool::open(&settings::pool_text(device)?, is_primary).inspect_err(complain).ok()
+}
+
+/// The driver's pinned blocks start on a host page, and programs rely on that for direct I/O and for calls on whole
+/// pages. A block that is too small for those is aligned less.
+fn pinned_alignment(size: usize) -> usize {
+    // SAFETY: the call has no precondition.
+    let host_page = unsafe { libc::sysconf(libc::_SC_PAGESIZE) } as usize;
+    [host_page, DISK_BLOCK].into_iter().find(|&unit| size >= unit).unwrap_or(whole::SMALL_UNIT)
 }
