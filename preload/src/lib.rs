@@ -21,6 +21,7 @@ mod pool;
 mod settings;
 
 mod summary;
+mod sync;
 
 mod captures;
 

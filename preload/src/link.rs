@@ -1,8 +1,9 @@
 //! A reference that threads can read and replace without a lock.
 
 use std::ptr::{from_ref, null_mut};
-use std::sync::atomic::AtomicPtr;
 use std::sync::atomic::Ordering::{Acquire, Release};
+
+use crate::sync::AtomicPtr;
 
 /// An atomic `Option<&'static T>`. The target is never freed, so a reader needs no guard.
 pub struct Link<T>(AtomicPtr<T>);

@@ -4,13 +4,13 @@
 //! block, so no two live blocks start in the same one. A free leaves its entry alone, because a look-up checks
 //! the record that it finds. The table also tells the warm path which pages are sealed.
 
-use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::{Relaxed, Release};
 
 use parking_lot::Mutex;
 
 use super::regions::{ALIGNMENT, Regions, leak_zeroed};
 use super::{Block, Zone};
+use crate::base::sync::zeroed::AtomicU32;
 use crate::base::{Address, BLOCK_ALIGNMENT, Result, Span};
 use crate::pages::PAGE;
 

@@ -19,6 +19,8 @@ mod owners;
 mod record;
 mod regions;
 mod store;
+#[cfg(test)]
+mod tests;
 #[cfg(any(test, feature = "sim"))]
 mod validate;
 mod zone;

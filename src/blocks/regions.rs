@@ -3,8 +3,8 @@
 use std::alloc::Layout;
 use std::ptr::null_mut;
 use std::sync::atomic::Ordering::{Acquire, Release};
-use std::sync::atomic::{AtomicPtr, AtomicUsize};
 
+use crate::base::sync::zeroed::{AtomicPtr, AtomicUsize, alloc_zeroed};
 use crate::base::{Address, Error, Result, Status};
 use crate::pages::PAGE;
 
@@ -56,8 +56,7 @@ impl Regions {
 /// Allocates `size` bytes, which is not zero, for the life of the process.
 pub fn leak_zeroed(size: usize) -> Result<*mut u8> {
     // SAFETY: the size is not zero.
-    let memory =
-        unsafe { std::alloc::alloc_zeroed(Layout::from_size_align(size, ALIGNMENT).expect("a small size")) };
+    let memory = unsafe { alloc_zeroed(Layout::from_size_align(size, ALIGNMENT).expect("a small size")) };
     if memory.is_null() {
         return Err(Error::new(Status::OutOfMemory, "out of host memory for the address index"));
     }

@@ -6,7 +6,7 @@ mod spin;
 use std::sync::Arc;
 
 pub use gpuarena::internal::base::{
-    Address, BLOCK_ALIGNMENT, KIB, Kind, Location, MIB, Span, Stream, spread,
+    Address, BLOCK_ALIGNMENT, Error, KIB, Kind, Location, MIB, Result, Span, Status, Stream, spread,
 };
 use loom::cell::Cell;
 
@@ -17,6 +17,8 @@ pub mod sync {
     use loom::sync::atomic::Ordering;
     pub use loom::sync::atomic::{AtomicPtr, AtomicU8, AtomicU16, AtomicU32, AtomicU64, AtomicUsize};
     pub use loom::thread::yield_now;
+
+    pub use crate::zeroed;
 
     pub const FIRST_STREAK: u32 = 1;
     pub const BRIEF_SPINS: u32 = 2;

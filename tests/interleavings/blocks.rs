@@ -9,6 +9,8 @@ mod cache;
 #[allow(dead_code)]
 #[path = "../../src/blocks/record.rs"]
 mod record;
+#[path = "search.rs"]
+mod search;
 #[allow(dead_code)]
 #[path = "../../src/blocks/zone.rs"]
 mod zone;
@@ -66,20 +68,28 @@ impl RecordPool {
 #[repr(align(2048))]
 struct Window([Record; 14]);
 
-/// Runs `body` on a chain of `N` detached blocks of two units each. No block may outlive it.
-fn on_chain<const N: usize>(body: impl FnOnce(&Arc<Blocks>, [Block; N]) -> bool) -> bool {
+/// Runs `body` with a stock of unused records. No block may outlive it.
+fn with_records(body: impl FnOnce(&Arc<Blocks>) -> bool) -> bool {
     let (window, blocks) = (Box::<Window>::default(), Arc::<Blocks>::default());
     let address = std::ptr::from_ref(&*window).expose_provenance();
     // SAFETY: the window lives until `body` has returned.
     let records: &'static Window = unsafe { &*std::ptr::with_exposed_provenance(address) };
     // The first record's link could be zero.
     blocks.records.give_many(records.0[1..].iter().map(Block));
-    let take = || blocks.records.take();
-    let mut chain = [Block::chain([take(), take(), take()], Span::at(START, N * 2 * UNIT), Zone::TINY); N];
-    for at in 1..N {
-        chain[at] = chain[at - 1].split(START + at * 2 * UNIT, take());
-    }
-    body(&blocks, chain)
+    body(&blocks)
+}
+
+/// Runs `body` on a chain of `N` detached blocks of two units each.
+fn on_chain<const N: usize>(body: impl FnOnce(&Arc<Blocks>, [Block; N]) -> bool) -> bool {
+    with_records(|blocks| {
+        let take = || blocks.records.take();
+        let mut chain =
+            [Block::chain([take(), take(), take()], Span::at(START, N * 2 * UNIT), Zone::TINY); N];
+        for at in 1..N {
+            chain[at] = chain[at - 1].split(START + at * 2 * UNIT, take());
+        }
+        body(blocks, chain)
+    })
 }
 
 /// The units and state of each block from `first` on. Every link must lead back, and leave no gap.

@@ -4,12 +4,17 @@
 mod arena;
 mod base;
 mod blocks;
+mod preload;
+pub mod zeroed;
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use gpuarena::internal::{driver, fence, fit, pages};
 use loom::thread::{Builder, JoinHandle};
+
+use self::preload::{allocator, context, link, process};
+use self::zeroed as sync;
 
 /// Runs `body` in every order with up to two preemptions. It returns whether it met the race that it is about,
 /// which some orders must and some must not.
@@ -18,7 +23,10 @@ fn explore(body: fn() -> bool) {
     (model.preemption_bound, model.max_branches) = (Some(2), 10_000);
     let outcomes = Arc::new([false; 2].map(AtomicBool::new));
     let seen = outcomes.clone();
-    model.check(move || seen[usize::from(spawn(body).join().unwrap())].store(true, Relaxed));
+    model.check(move || {
+        zeroed::reset();
+        seen[usize::from(spawn(body).join().unwrap())].store(true, Relaxed);
+    });
     assert!(outcomes.iter().all(|seen| seen.load(Relaxed)), "every order ended alike: {outcomes:?}");
 }
 
