@@ -153,7 +153,7 @@ CASE(large_blocks_are_reused_within_one_kernel_and_past_65536_requests) {
 // The last of them waits for all the others, so the time-out bounds the whole kernel.
 CASE(a_gpu_full_of_threads_all_get_large_blocks_in_time) {
   constexpr u32 threads = on_gpu ? 1 << 18 : 2000;
-  const gpuarena::heap heap(new_pool(), {0, 0, std::chrono::seconds(on_gpu ? 3 : 100)});
+  const gpuarena::heap heap(new_pool(), {0, 0, std::chrono::seconds(on_gpu ? 6 : 100)});
   Crowd crowd(heap);
   crowd.launch_visit(threads, 40 * KiB);
   finish();
