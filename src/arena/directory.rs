@@ -72,6 +72,16 @@ impl Arenas {
         self.slots[..self.made.load(Acquire)].iter().filter_map(|slot| slot.get().map(|arena| &**arena))
     }
 
+    #[inline]
+    pub fn count(&self) -> usize {
+        self.made.load(Relaxed)
+    }
+
+    /// Returns how many arenas there may be.
+    pub fn capacity(&self) -> usize {
+        self.slots.len()
+    }
+
     /// Returns the arena that has this `number`. None has zero.
     pub fn numbered(&self, number: u32) -> Option<&Arena> {
         self.slots.get(number.checked_sub(1)? as usize)?.get().map(|arena| &**arena)

@@ -1,6 +1,6 @@
 //! The stream registry: identifies the stream of a call, gives it an arena, and knows which streams are registered.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
 use super::reclaim::Reclaimer;
@@ -9,6 +9,10 @@ use crate::base::{Error, Location, Result, Status, Stream};
 use crate::blocks::Blocks;
 use crate::driver::Identity;
 use crate::fence::{Capture, Fences, StreamKey, ThreadToken};
+
+/// Beyond this many arenas, a pool makes one only for a stream that has come back after losing its own. The pool cannot
+/// see a stream end, so a program that keeps replacing its streams would otherwise leave memory in ever more arenas.
+const USUAL_ARENAS: usize = 128;
 
 pub(super) enum Caller<'a> {
     NoStream,
@@ -37,6 +41,8 @@ pub(super) struct StreamRegistry {
     /// For each arena, its count of calls when last seen, and the value of `bindings` when that count last changed.
     activity: Vec<(u64, u64)>,
     bindings: u64,
+    /// The streams that have lately lost their arena to another.
+    displaced: HashSet<StreamKey>,
 }
 
 impl StreamRegistry {
@@ -46,7 +52,7 @@ impl StreamRegistry {
         blocks: Arc<Blocks>,
         fences: Arc<Fences>,
     ) -> Self {
-        let (registered, era, activity, bindings) = Default::default();
+        let (registered, era, activity, bindings, displaced) = Default::default();
         Self {
             location,
             max_idle,
@@ -57,6 +63,7 @@ impl StreamRegistry {
             most_unfenced: usize::MAX,
             activity,
             bindings,
+            displaced,
         }
     }
 
@@ -103,10 +110,10 @@ impl StreamRegistry {
             self.fences.keep_promise(key, stream);
         }
         let arena = known.unwrap_or_else(|| {
-            let arena = self.choose_arena(arenas);
+            let arena = self.choose_arena(arenas, key);
             reclaimer.retire(arena);
             // While there is one stream, nobody else wants its memory, so it takes no fence until somebody asks.
-            let is_alone = arenas.iter().count() == 1 && self.location == Location::Device;
+            let is_alone = arenas.count() == 1 && self.location == Location::Device;
             let fence_threshold = if is_alone { self.max_idle.unwrap_or(usize::MAX) } else { 0 };
             arena.bind(key, stream, thread, fence_threshold, self.most_unfenced);
             arenas.list(key, arena);
@@ -167,21 +174,26 @@ impl StreamRegistry {
         streams.iter().all(is_certain).then(|| others.collect())
     }
 
-    /// Returns the arena for a new stream: an orphan, else a new one, else the one that has been quiet the longest.
-    fn choose_arena<'a>(&mut self, arenas: &'a Arenas) -> &'a Arena {
+    /// Returns the arena for the stream `key`: an orphan, else a new one, else the one that has been quiet the longest.
+    fn choose_arena<'a>(&mut self, arenas: &'a Arenas, key: StreamKey) -> &'a Arena {
         self.bindings += 1;
-        self.activity.resize(arenas.iter().count(), (0, self.bindings));
+        self.activity.resize(arenas.count(), (0, self.bindings));
         for (arena, (calls, since)) in arenas.iter().zip(&mut self.activity) {
             if std::mem::replace(calls, arena.counters.calls()) != *calls {
                 *since = self.bindings;
             }
         }
-        let unused =
-            arenas.iter().find(|arena| arena.lock().is_orphan()).or_else(|| arenas.make(&self.blocks));
-        unused.unwrap_or_else(|| {
+        let deserves_one = self.displaced.remove(&key) || arenas.count() < USUAL_ARENAS;
+        let orphan = arenas.iter().find(|arena| arena.lock().is_orphan());
+        orphan.or_else(|| deserves_one.then(|| arenas.make(&self.blocks))?).unwrap_or_else(|| {
             let quietest = arenas.iter().zip(&mut self.activity).min_by_key(|(_, (_, since))| *since);
             let (arena, (_, since)) = quietest.expect("a pool may have at least one arena");
             *since = self.bindings;
+            // A stream that stays away longer than this would lose its arena however many there were.
+            if self.displaced.len() == arenas.capacity() {
+                self.displaced.clear();
+            }
+            self.displaced.insert(arena.lock().key);
             arena
         })
     }

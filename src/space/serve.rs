@@ -9,6 +9,10 @@ use crate::heap::{FROM_HEAP, Need};
 use crate::pages::PAGE;
 use crate::supply::{Offer, Own, Supply, put_back};
 
+/// Up to this many arenas each take whole pages for their small blocks. More of them share pages, in smaller pieces.
+const FEW_ARENAS: usize = 32;
+const SHARED_PIECE: usize = PAGE / 32;
+
 impl Attempt<'_, '_> {
     /// A capturing stream may use again what it allocated and freed in the same capture.
     pub fn try_scratch(&mut self) -> Result<Option<Step>> {
@@ -78,6 +82,9 @@ impl Attempt<'_, '_> {
 
     pub fn accept(&mut self, offer: Offer) -> Result<Step> {
         match offer {
+            Offer::Block(block, place) if self.piece_size() < PAGE && block.epoch() == 0 => {
+                Ok(self.finish_with_chunk(block, place))
+            }
             Offer::Block(block, place) => Ok(self.finish(block, place)),
             Offer::Sealed(end) => self.unseal(end),
         }
@@ -150,16 +157,20 @@ impl Attempt<'_, '_> {
     }
 
     /// Like `finish`, for a clean block that may be far larger than the request. The arena gets `refill_size` bytes of
-    /// the rest, rounded up to the end of a page, and the heap gets what is left.
+    /// the rest, rounded up to the end of a piece, and the heap gets what is left.
     pub fn finish_with_chunk(&mut self, block: Block, place: Span) -> Step {
         if self.moves_on(block, place.start) {
             self.space.heap.put_clean([block]);
             return Step::Again;
         }
-        let end = self.past_sealed_page((place.end + self.refill_size).align_up(PAGE));
+        let end = self.past_sealed_page((place.end + self.refill_size).align_up(self.piece_size()));
         let chunk = Span { start: place.start, end: end.min(block.end()) };
         let block = self.space.blocks.cut(block, chunk, |rest| self.space.heap.put_clean([rest]));
         self.hand_out(block, place)
+    }
+
+    fn piece_size(&self) -> usize {
+        if self.space.arenas.count() > FEW_ARENAS && !self.need.zone.is_large() { SHARED_PIECE } else { PAGE }
     }
 
     /// Makes `place` in the detached `block` live, unless the request should shift. The rest goes to the request's

@@ -95,7 +95,7 @@ impl Attempt<'_, '_> {
     /// Gives the only arena its blocks back after the request has emptied it. They would otherwise return one at a
     /// time, and until then the stream would choose the best fit among only some of them.
     pub fn refill_lone_arena(&self) {
-        let is_due = self.progress.has_emptied_arenas && self.space.arenas.iter().count() == 1;
+        let is_due = self.progress.has_emptied_arenas && self.space.arenas.count() == 1;
         if let Some(home) = self.home.filter(|_| is_due) {
             let mut state = home.arena.lock();
             let blocks = self.space.heap.lock().clean.remove_all(0, |block| !block.zone().is_stack());

@@ -81,7 +81,7 @@ impl ColdGuard<'_> {
         let spare = (budget.known_room() + unused_reserve).max(budget.limit() / 128);
         let spare =
             if self.space.policy.trims_when_quiet { spare.min(MOST_UNFENCED_WHEN_QUIET) } else { spare };
-        let share = spare / arenas.iter().count().max(1);
+        let share = spare / arenas.count().max(1);
         // The heap's fence is context-wide, and may spoil a capture that the pool has not seen. It gets the whole
         // bound.
         heap.lock().most_unfenced = spare;

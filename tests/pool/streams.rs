@@ -265,3 +265,37 @@ fn more_streams_than_arenas_take_turns() {
     streams.iter().cycle().take(200).for_each(|&stream| _ = rig.cycle(10 * MIB, stream));
     assert_eq!(rig.usage().arenas, 2);
 }
+
+#[test]
+fn a_thousand_streams_in_turn_become_warm_and_share_pages() {
+    for (count, registers) in [(129, false), (1024, false), (1024, true)] {
+        let rig = Rig::new("");
+        let streams: Vec<_> = (0..count).map(|_| rig.gpu.create_stream()).collect();
+        streams.iter().filter(|_| registers).for_each(|&stream| rig.pool().register_stream(stream).unwrap());
+        let round = || {
+            streams.iter().for_each(|&stream| _ = rig.cycle(4 * KIB, stream));
+            rig.gpu.finish_all();
+            (
+                rig.usage().arenas,
+                rig.usage().held_bytes,
+                rig.gpu.calls(Call::Record),
+                rig.context_wide_calls(),
+            )
+        };
+        let [.., settled] = [(); 4].map(|()| round());
+        assert_eq!(round(), settled);
+        assert_eq!(settled.0, count);
+        assert!(settled.1 <= 192 * MIB, "{count} streams hold {} MiB", settled.1 / MIB);
+    }
+}
+
+#[test]
+fn streams_that_never_come_back_add_no_arenas() {
+    let rig = Rig::new("");
+    for _ in 0..500 {
+        let stream = rig.gpu.create_stream();
+        rig.cycle(4 * KIB, stream);
+        rig.gpu.destroy_stream(stream);
+    }
+    assert_eq!(rig.usage().arenas, 128);
+}
