@@ -70,9 +70,9 @@ hosts: $(addprefix $(TOOLS)/,$(HOSTS))  ## the adapters in the real hosts, or in
 mpi: $(MPI_TOOL)  ## two ranks of Open MPI on the host backend; later bundles then have the suite `mpi`
 	@$(MAKE) check 'CMAKE_FLAGS=$(CMAKE_FLAGS) -DGPUARENA_MPI=$(MPI_TOOL)' TARGETS=cluster_mpi ONLY=^mpi_on
 
-python-compat: $(TORCH_TOOLS)  ## compile the allocator against each PyTorch, and install by pip from the source and from git
-	@$(MAKE) programs TARGETS=gpuarena_python
-	PYTHONPATH=$(TESTS)/python $(PYTHON) tests/python/torch_releases.py $(dir $(NVCC)).. $(TORCH_TOOLS)
+python-compat: $(TORCH_TOOLS)  ## run the allocator under each PyTorch's c10, and install by pip from the source and from git
+	@$(MAKE) programs TARGETS='gpuarena_python standin_cuda'
+	PYTHONPATH=$(TESTS)/python $(PYTHON) tests/python/releases/run.py $(TESTS) $(dir $(NVCC)).. $(TORCH_TOOLS)
 	tests/python/wheel $(NEW_CMAKE) . $(PIP_SETTINGS)
 	tests/python/wheel $(NEW_CMAKE) 'git+file://$(CURDIR)' $(PIP_SETTINGS)
 

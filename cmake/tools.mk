@@ -88,8 +88,11 @@ $(AUDIT_TOOL):
 # The headers and the two libraries of each release of PyTorch that its allocator needs. A download is up to 900 MiB.
 TORCH_TOOLS := $(addprefix $(TOOLS)/torch-c10-,2.6.0 2.7.1 2.8.0 2.9.1 2.10.0 2.11.0 2.12.1 2.13.0 2.14.1 2.15.0 2.16.0)
 $(TOOLS)/torch-c10-%:
-	$(call fetch,--no-deps --no-cache-dir --python-version 3.12 torch==$*,\
-		find . -type f ! -path './torch/include/*' ! -name 'libc10*' ! -path ./torch/version.py -delete)
+	@echo "Fetching torch==$*"
+	@rm -rf $@.part
+	@$(PYTHON) -m pip download --quiet --no-deps --no-cache-dir --only-binary :all: --python-version 3.12 -d $@.part torch==$*
+	@cd $@.part && unzip -q *.whl 'torch/include/c10/*' 'torch/include/torch/*' 'torch/lib/libc10*' torch/version.py torch/__init__.py 'torch/multiprocessing/*' && rm *.whl
+	@mv -T $@.part $@
 
 # $(call fetch_from_conda,PACKAGES) installs PACKAGES from conda-forge as $@. It is for what PyPI lacks.
 MICROMAMBA ?= micromamba

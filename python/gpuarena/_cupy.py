@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import gc
 from collections.abc import Callable
 
 import cupy
 from cupy.cuda import MemoryPointer, Stream, UnownedMemory, get_current_stream, get_device_id
 
-from . import _native
+from ._blocks import framework_block
 from ._errors import OutOfMemoryError, TooLateError
 from ._pool import PER_THREAD_STREAM, default_pool
 
@@ -16,22 +15,13 @@ from ._pool import PER_THREAD_STREAM, default_pool
 def allocate(size: int) -> MemoryPointer:
     device, stream = get_device_id(), get_current_stream()
     try:
-        block = _native.framework_block(size, device, stream.ptr)
-    except OutOfMemoryError:
-        block = _allocate_after_collecting(size, device, stream.ptr)
-    # An external stream may be destroyed before the array goes, and another thread has another per-thread stream.
-    block.kept, block.stream_may_go = stream, not isinstance(stream, Stream) or block.stream == PER_THREAD_STREAM
-    return MemoryPointer(UnownedMemory(block.address, size, block, device), 0)
-
-
-def _allocate_after_collecting(size: int, device: int, stream: int) -> _native.Block:
-    """As in CuPy's own pool, arrays that only garbage refers to are freed before a request fails."""
-    gc.collect()
-    try:
-        return _native.framework_block(size, device, stream)
+        block = framework_block(size, device, stream.ptr)
     except OutOfMemoryError as cause:
         stats = default_pool(device).stats()
         raise cupy.cuda.memory.OutOfMemoryError(size, stats.live_bytes, stats.limit_bytes) from cause
+    # An external stream may be destroyed before the array goes, and another thread has another per-thread stream.
+    block.kept, block.stream_may_go = stream, not isinstance(stream, Stream) or block.stream == PER_THREAD_STREAM
+    return MemoryPointer(UnownedMemory(block.address, size, block, device), 0)
 
 
 def _has_context() -> bool:

@@ -7,8 +7,8 @@ import threading
 
 cimport cython
 from libc.stdint cimport uint32_t, uintptr_t
-from libc.stdlib cimport free
-from libc.string cimport memcpy, memset
+from libc.stdlib cimport free, realloc
+from libc.string cimport memcpy, memset, strdup
 
 from gpuarena._c cimport *
 
@@ -167,8 +167,23 @@ cdef class Import:
                 gpuarena_close_import(self.pool, <void *>self.address)
 
 
-cdef void add_holder(const gpuarena_holder *holder, void *holders) noexcept with gil:
-    (<list>holders).append((decoded(holder.name) if holder.name else None, holder.live_bytes, holder.live_blocks))
+# The visitor runs inside the library, where a thread must not ask for the GIL, so it only copies.
+cdef struct Copies:
+    gpuarena_holder *holders
+    size_t count
+    bint is_cut
+
+
+cdef void copy_holder(const gpuarena_holder *holder, void *user) noexcept nogil:
+    cdef Copies *copies = <Copies *>user
+    cdef void *grown = realloc(copies.holders, (copies.count + 1) * sizeof(gpuarena_holder))
+    if not grown:
+        copies.is_cut = True
+        return
+    copies.holders = <gpuarena_holder *>grown
+    memcpy(&copies.holders[copies.count], holder, sizeof(gpuarena_holder))
+    copies.holders[copies.count].name = strdup(holder.name) if holder.name else NULL
+    copies.count += 1
 
 
 @cython.no_gc
@@ -254,8 +269,18 @@ cdef class Handle:
         return decoded(info.backend), info.device, decoded(info.device_name), info.total_bytes, info.free_bytes
 
     def holders(self, uint32_t by, bint pinned):
+        cdef Copies copies = Copies(NULL, 0, False)
+        cdef gpuarena_holder each
+        with nogil:
+            status = gpuarena_visit_holders(self.pool, GPUARENA_HOST if pinned else 0, by, copy_holder, &copies)
         holders = []
-        check(gpuarena_visit_holders(self.pool, GPUARENA_HOST if pinned else 0, by, add_holder, <void *>holders))
+        for each in copies.holders[:copies.count]:
+            holders.append((decoded(each.name) if each.name else None, each.live_bytes, each.live_blocks))
+            free(<void *>each.name)
+        free(copies.holders)
+        check(status)
+        if copies.is_cut:
+            raise MemoryError()
         return holders
 
     def snapshot(self):

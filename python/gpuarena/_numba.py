@@ -10,6 +10,7 @@ from typing import Any
 from numba import cuda
 
 from . import _native, _received
+from ._blocks import framework_block
 from ._errors import OutOfMemoryError, TooLateError
 from ._pool import default_pool
 
@@ -53,7 +54,7 @@ class MemoryManager(cuda.GetIpcHandleMixin, cuda.HostOnlyCUDAMemoryManager):
 
     def memalloc(self, size: int) -> Any:
         try:
-            block = _native.framework_block(size, int(self.context.device.id), _native.NO_STREAM)
+            block = framework_block(size, int(self.context.device.id), _native.NO_STREAM)
         except OutOfMemoryError as cause:
             raise cuda.cudadrv.driver.CudaAPIError(CUDA_ERROR_OUT_OF_MEMORY, f"gpuarena: {cause}") from None
         return _pointer(self.context, block.address, size, block)

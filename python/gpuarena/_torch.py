@@ -3,18 +3,37 @@
 from __future__ import annotations
 
 import ctypes
+import functools
 import sys
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch.multiprocessing import reductions
 
-from . import _native, _received
+from . import _blocks, _native, _received
 from ._errors import Error, TooLateError
-from ._torch_build import build
+from ._torch_build import build, load
 
-rebuild_cuda_tensor = reductions.rebuild_cuda_tensor
+_rebuild = reductions.rebuild_cuda_tensor
+
+
+@functools.cache
+def _library() -> ctypes.CDLL:
+    return load(build(Path(torch.__file__).parent, torch.__version__, torch.compiled_with_cxx11_abi(), sys.path))
+
+
+def _call(name: str, *arguments: object) -> None:
+    function = getattr(_library(), f"gpuarena_{name}")
+    function.restype = ctypes.c_char_p
+    if cause := function(*arguments):
+        raise Error(f"PyTorch's allocator failed: {cause.decode(errors='replace')}")
+
+
+def rebuild_cuda_tensor(*arguments: Any) -> Any:
+    _call("accept_tensors")
+    return _rebuild(*arguments)
 
 
 def _has_allocated() -> bool:
@@ -34,13 +53,11 @@ def prepare() -> Callable[[], None]:
         )
     if _has_allocated():
         raise TooLateError("gpuarena.install() came too late: PyTorch has allocated; call it before the first tensor")
-    library = build(Path(torch.__file__).parent, torch.__version__, torch.compiled_with_cxx11_abi(), sys.path)
-    replace = ctypes.CDLL(str(library)).gpuarena_replace_allocator
-    replace.restype = ctypes.c_char_p
+    _library()
 
     def switch() -> None:
-        if cause := replace(ctypes.c_void_p(_native.ALLOCATE_FOR_FRAMEWORK)):
-            raise Error(f"PyTorch's allocator could not be replaced: {cause.decode()}")
+        _call("replace_allocator", ctypes.c_void_p(_native.ALLOCATE_FOR_FRAMEWORK))
+        _blocks.reclaimers.append(functools.partial(_call, "reclaim"))
         reductions.rebuild_cuda_tensor = _received.rebuild_cuda_tensor
 
     return switch

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import hashlib
 import os
 import shlex
@@ -20,13 +21,28 @@ OLDEST, NEWEST = (2, 6), (2, 16)
 WHEEL_HEADERS = "nvidia/cu13/include", "nvidia/cuda_runtime/include", "triton/backends/nvidia/include"
 
 
-def build(torch: Path, version: str, has_cxx11_abi: bool, search_path: Iterable[str]) -> Path:
-    """Returns the library for the PyTorch in the folder `torch`. It loads only after that PyTorch has."""
-    major, minor = map(int, version.split(".")[:2])
+def _release(version: str) -> tuple[int, int]:
+    major, minor = version.split(".")[:2]
+    return int(major), int(minor)
+
+
+def flags_for(version: str, has_cxx11_abi: bool) -> list[str]:
+    major, minor = _release(version)
     if (major, minor) < OLDEST:
         raise Error(f"gpuarena needs PyTorch {OLDEST[0]}.{OLDEST[1]} or later, and this is {version}")
     flags = [f"-DTORCH_RELEASE={major * 100 + minor}", f"-D_GLIBCXX_USE_CXX11_ABI={int(has_cxx11_abi)}"]
-    flags += ["-std=c++20" if (major, minor) >= (2, 12) else "-std=c++17", "-O2", "-DNDEBUG", "-fvisibility=hidden"]
+    return [
+        *flags,
+        "-std=c++20" if (major, minor) >= (2, 12) else "-std=c++17",
+        "-O2",
+        "-DNDEBUG",
+        "-fvisibility=hidden",
+    ]
+
+
+def build(torch: Path, version: str, has_cxx11_abi: bool, search_path: Iterable[str]) -> Path:
+    """Returns the library for the PyTorch in the folder `torch`. It loads only after that PyTorch has."""
+    flags = flags_for(version, has_cxx11_abi)
     inputs = [*sorted(SOURCES.iterdir()), PACKAGE / "include/gpuarena/gpuarena.h", torch / "version.py"]
     digest = hashlib.sha256(b"\0".join([*map(Path.read_bytes, inputs), str([flags, os.uname().machine]).encode()]))
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "gpuarena"
@@ -48,10 +64,20 @@ def build(torch: Path, version: str, has_cxx11_abi: bool, search_path: Iterable[
         output = Path(folder_name) / library.name
         result = subprocess.run([*map(str, command), "-o", output], capture_output=True, text=True, errors="replace")
         if result.returncode:
-            hint = f" gpuarena knows releases up to {NEWEST[0]}.{NEWEST[1]}." if (major, minor) > NEWEST else ""
+            hint = f" gpuarena knows releases up to {NEWEST[0]}.{NEWEST[1]}." if _release(version) > NEWEST else ""
             raise Error(f"the allocator for PyTorch {version} did not compile.{hint}\n{result.stderr[:4000]}")
         output.replace(library)
     return library
+
+
+def load(library: Path) -> ctypes.CDLL:
+    try:
+        return ctypes.CDLL(str(library))
+    except OSError as error:
+        raise Error(
+            f"PyTorch's allocator does not load ({error}); if another machine compiled {library}, delete it, and if "
+            "the compiler is newer than this Python's libstdc++, name an older one in CXX"
+        ) from None
 
 
 def _compiler() -> list[str]:

@@ -71,7 +71,20 @@ def case_frameworks_take_turns_at_80_percent_of_one_limit():
     return {"peak_held_mib": pool.stats().peak_held_bytes // MIB}
 
 
+def case_an_output_that_outlived_its_graph_serves_the_others():
+    for make in cupy.empty, numba.cuda.device_array:
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            output = torch.ones(3 * GIB, dtype=torch.uint8, device="cuda")
+        graph.replay()
+        del graph, output
+        assert live() >= 3 * GIB and make(2 * GIB, "u1").size == 2 * GIB
+
+
 def case_numba_kernels_on_two_streams(ours):
+    # The compiler of numba-cuda 0.30 needs this name, which NumPy 2.5 has dropped.
+    numpy.row_stack = numpy.vstack
+
     @numba.cuda.jit
     def square(values, squares):
         index = numba.cuda.grid(1)

@@ -1,5 +1,6 @@
 """PyTorch's calls about memory, on gpuarena. See on_gpu.py."""
 
+import ctypes
 import subprocess
 import sys
 import tempfile
@@ -127,6 +128,27 @@ def case_private_pools_count_against_the_limit():
     assert of_size(2 * GIB).data_ptr() == address
 
 
+def case_the_pool_outlives_a_failed_capture():
+    tensor = torch.ones(9, device="cuda")
+    with raises(RuntimeError, "(?i)capture"), torch.cuda.stream(torch.cuda.Stream()):
+        graph = torch.cuda.CUDAGraph()
+        graph.capture_begin()
+        raises(RuntimeError, "(?i)captur", tensor.sum().item)
+        graph.capture_end()
+    assert of_size(9).fill_(1).sum() == 9
+    pool = gpuarena.default_pool()
+    for _ in range(3):
+        pool.allocate(3 * GIB)
+    torch.cuda.empty_cache()
+    assert pool.stats().held_bytes < 100 * MIB
+
+
+def case_the_first_tensor_makes_the_context_current(ours):
+    of_size(1)
+    context = ctypes.c_void_p()
+    return {"status": ctypes.CDLL("libcuda.so.1").cuCtxGetCurrent(ctypes.byref(context)), "current": bool(context)}
+
+
 def case_other_threads_allocate_during_captures():
     def churn():
         with torch.cuda.stream(torch.cuda.Stream()):
@@ -173,7 +195,8 @@ def case_reports_name_the_lines_of_an_unchanged_script():
 def case_install_is_late_only_after_a_tensor():
     code = """if True:
         import gpuarena, sys, torch
-        torch.cuda.get_device_name()
+        if sys.argv[1] != "first":
+            torch.cuda.get_device_name()
         if sys.argv[1] == "late":
             torch.ones(1, device="cuda")
         try:
@@ -181,7 +204,8 @@ def case_install_is_late_only_after_a_tensor():
         except gpuarena.TooLateError as error:
             print(error)
         print(torch.ones(5, device="cuda").sum().item(), torch.cuda.get_allocator_backend())"""
-    early = run(sys.executable, "-c", code, "early", PYTORCH_CUDA_ALLOC_CONF="backend:native,expandable_segments:True")
-    assert early.stdout == "5.0 gpuarena\n", early
+    for when in "first", "early":
+        early = run(sys.executable, "-c", code, when, PYTORCH_CUDA_ALLOC_CONF="backend:native,expandable_segments:True")
+        assert early.stdout == "5.0 gpuarena\n", early
     late = run(sys.executable, "-c", code, "late")
     assert "PyTorch has allocated" in late.stdout and late.stdout.endswith("5.0 native\n"), late

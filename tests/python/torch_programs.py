@@ -157,11 +157,14 @@ def case_mem_pool(ours):
 
 
 def double_in_place(tensors, answers):
+    """The receiver has not called `install`, and has a tensor already."""
+    two = torch.tensor(2, device="cuda")
     for _ in range(20):
         tensor = tensors.get(timeout=60)
-        tensor *= 2
+        tensor *= two
         answers.put(tensor.sum().item())
         del tensor
+    assert torch.cuda.get_allocator_backend() == "native"
 
 
 def case_tensors_sent_to_another_process(ours):

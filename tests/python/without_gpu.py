@@ -245,6 +245,7 @@ class Install(InFolder):
         fails("XDG_CACHE_HOME", XDG_CACHE_HOME="/dev/null")
         fails("did not compile. gpuarena knows releases up to", "3.0.0a0+git1")
         self.assertEqual(list(Path("gpuarena").iterdir()), [])
+        self.assertRaisesRegex(gpuarena.Error, "does not load.*delete it", _torch_build.load, Path("torch/version.py"))
 
 
 if __name__ == "__main__":

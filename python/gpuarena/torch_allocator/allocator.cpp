@@ -1,10 +1,9 @@
 // PyTorch's CUDA allocator, on the default pools. The package compiles it against the PyTorch that is installed.
 #include <c10/core/impl/GPUTrace.h>
 
-#include <cstring>
-
 #include "history.hpp"
 #include "private_pools.hpp"
+#include "sharing.hpp"
 
 namespace gpuarena::pytorch {
 namespace {
@@ -22,10 +21,10 @@ struct Device {
   std::atomic<uint64_t> own_limit{0};
 };
 
-class Allocator final : public Forwarding {
+class Allocator final : public Sharing {
  public:
   Allocator(CUDAAllocator *native, AllocateBlock allocate_block)
-      : Forwarding(native), allocate_block(allocate_block), native_deleter(native->raw_deleter()), history(native) {
+      : Sharing(native), allocate_block(allocate_block), native_deleter(native->raw_deleter()), history(native) {
     self = this;
   }
 
@@ -189,6 +188,8 @@ class Allocator final : public Forwarding {
 
   void endAllocateToPool(DeviceIndex device, PoolId pool) override { at(device).private_pools.end(pool); }
 
+  void releasePool(DeviceIndex device, PoolId pool) override { at(device).private_pools.release(pool); }
+
   CheckpointDelta setCheckpointPoolState(DeviceIndex device, std::shared_ptr<AllocatorState> state) override {
     CheckpointDelta delta = native->setCheckpointPoolState(device, std::move(state));
     for (DataPtr &data : delta.dataptrs_allocd) adopt(data);
@@ -201,7 +202,7 @@ class Allocator final : public Forwarding {
   }
 #endif
 #if TORCH_RELEASE >= 211
-  void setUseOnOOM(DeviceIndex device, PoolId pool, bool use) override { at(device).private_pools.set_spare(pool, use); }
+  void setUseOnOOM(DeviceIndex device, PoolId pool, bool on) override { at(device).private_pools.set_spare(pool, on); }
 #elif TORCH_RELEASE >= 208
   void setUseOnOOM(DeviceIndex device, PoolId pool) override { at(device).private_pools.set_spare(pool, true); }
 #endif
@@ -213,46 +214,25 @@ class Allocator final : public Forwarding {
   }
 #endif
 
-  // Other devices and processes.
-
-  void enablePeerAccess(DeviceIndex device, DeviceIndex owner) override {
-    native->enablePeerAccess(device, owner);
-    use(device);
-    use(owner);
+  // Frees the shared tensors that other processes have let go, and the private pools that are out of use. Returns
+  // whether that gave anything back.
+  bool reclaim(DeviceIndex device) {
+    if (size_t(device) >= devices.size() || !devices[device].is_used) return false;
+    const auto in_use = [&] {
+      return stats_of(device).live_bytes + native->getDeviceStats(device).reserved_bytes[all_sizes].current;
+    };
+    const uint64_t before = in_use();
+    at(device).private_pools.forget_failed_captures();
+    auto *callbacks = c10::FreeCudaMemoryCallbacksRegistry();
+    for (const std::string &name : callbacks->Keys()) callbacks->Create(name)->Execute();
+    if (std::none_of(devices.begin(), devices.end(), [](auto &one) { return one.private_pools.any_is_capturing(); }))
+      unless_refused([&] { native->emptyCache(); });
+    return in_use() < before;
   }
 
-  // Between devices that are not peers, a plain copy fails on mapped pages.
-  cudaError_t memcpyAsync(void *to, int to_device, const void *from, int from_device, size_t size, cudaStream_t stream,
-                          bool are_peers) override {
-    if (are_peers || to_device == from_device) return cudaMemcpyAsync(to, from, size, cudaMemcpyDeviceToDevice, stream);
-    return cudaMemcpyPeerAsync(to, to_device, from, from_device, size, stream);
-  }
-
-  // The mark sets our handles apart from PyTorch's, and makes a process without gpuarena refuse them.
-  static constexpr std::string_view mark = "gpuarena";
-
-  ShareableHandle shareIpcHandle(void *ptr) override {
-    gpuarena_pool *pool = nullptr;
-    if (gpuarena_pool_of(ptr, &pool) != GPUARENA_OK) return native->shareIpcHandle(ptr);
-    gpuarena_ipc_handle handle;
-    size_t offset = 0;
-    check(gpuarena_export(pool, ptr, &handle, &offset));
-    return {ptrdiff_t(offset), std::string(mark).append(std::begin(handle.bytes), std::end(handle.bytes))};
-  }
-
-  std::shared_ptr<void> getIpcDevPtr(std::string text) override {
-    gpuarena_ipc_handle handle;
-    if (text.size() != mark.size() + sizeof handle || text.rfind(mark, 0) != 0) return native->getIpcDevPtr(text);
-    std::memcpy(&handle, text.data() + mark.size(), sizeof handle);
-    use(current_device());
-    gpuarena_pool *pool = pool_of(current_device());
-    void *ptr = nullptr;
-    check(gpuarena_import(pool, &handle, 0, &ptr, nullptr));
-    return {ptr, [pool](void *ptr) { gpuarena_close_import(pool, ptr); }};
-  }
+  static inline Allocator *self = nullptr;
 
  private:
-  static inline Allocator *self = nullptr;
   const AllocateBlock allocate_block;
   const c10::DeleterFnPtr native_deleter;
   std::deque<Device> devices;
@@ -273,12 +253,17 @@ class Allocator final : public Forwarding {
     return devices[index];
   }
 
-  // Like `at`, for a call that may make the device's pool. A request opens that to the other devices in use.
+  // Like `at`, for a call that may make the device's pool.
   Device &use(DeviceIndex index) {
     Device &device = at(index);
     if (device.is_used) return device;
-    void *nothing = nullptr;
-    check(gpuarena_framework_allocate(0, index, nullptr, &nothing));
+    {
+      // Programs that go on to call the driver rely on the first tensor to make the device's context current.
+      const c10::cuda::CUDAGuard on_device(index);
+      const c10::cuda::CUDAStreamCaptureModeGuard outside_the_capture(cudaStreamCaptureModeRelaxed);
+      C10_CUDA_CHECK(cudaFree(nullptr));
+    }
+    join(index);
     // PYTORCH_ALLOC_CONF can set a fraction too.
     if (const double fraction = native->getMemoryFraction(index); fraction < 1) limit_to(fraction, index);
     device.is_used = true;
@@ -291,11 +276,13 @@ class Allocator final : public Forwarding {
     const auto share = uint64_t(fraction * double(info_of(index).total_bytes));
     const gpuarena_status status = gpuarena_set_limit(pool_of(index), 0, std::min(share, device.own_limit.load()));
     // PyTorch accepts a fraction below what is in use, and then only refuses to grow.
-    check(status == GPUARENA_OUT_OF_MEMORY ? gpuarena_set_limit(pool_of(index), 0, stats_of(index).held_bytes) : status);
+    const bool is_too_low = status == GPUARENA_OUT_OF_MEMORY;
+    check(is_too_low ? gpuarena_set_limit(pool_of(index), 0, stats_of(index).held_bytes) : status);
   }
 
   // Returns false during a capture, which a trim would spoil.
   bool trim(DeviceIndex device) {
+    at(device).private_pools.forget_failed_captures();
     if (!at(device).is_used || at(device).private_pools.any_is_capturing()) return false;
     check(gpuarena_trim_memory(pool_of(device), 0, 0));
     return true;
@@ -305,20 +292,21 @@ class Allocator final : public Forwarding {
     for (size_t device = 0; device < devices.size(); ++device) trim(DeviceIndex(device));
   }
 
-  // The id of one of PyTorch's own streams is 0 or odd, and that of an external stream is its handle.
   void *serve(size_t size, c10::cuda::CUDAStream stream) {
-    return serve(size, stream.device_index(), stream.stream(), stream.id() == 0 || stream.id() % 2 != 0);
+    return serve(size, stream.device_index(), stream.stream(), is_pytorchs(stream));
   }
 
   void *serve(size_t size, DeviceIndex index, cudaStream_t stream, bool stream_lasts) {
     if (size == 0) return nullptr;
     Device &device = use(index);
     if (device.private_pools.claim(stream)) return serve_privately(size, index, stream);
+    device.private_pools.forget_failed_captures();
     Block block{nullptr, size, index, stream, history.context(RecordContext::STATE), stream_lasts};
     gpuarena_status status = allocate_block(size, index, stream, &block.ptr);
     if (status == GPUARENA_OUT_OF_MEMORY) {
       const std::string refusal = gpuarena_last_error();
       if (void *borrowed = device.private_pools.borrow(size, stream)) return borrowed;
+      device.statistics.count_failure(false);
       if (!reclaim(index)) fail(block, refusal);
       status = allocate_block(size, index, stream, &block.ptr);
       if (status == GPUARENA_OUT_OF_MEMORY) fail(block, gpuarena_last_error());
@@ -331,30 +319,18 @@ class Allocator final : public Forwarding {
   }
 
   void *serve_privately(size_t size, DeviceIndex device, cudaStream_t stream) {
-    try {
-      Segments::refusal.clear();
-      return native->raw_alloc_with_stream(size, stream);
-    } catch (const c10::OutOfMemoryError &) {
-      if (!Segments::refusal.empty()) throw_out_of_memory(size, Segments::refusal);
-      // These segments come from the driver, which gets the pool's idle memory only by a trim.
-      if (!trim(device)) throw;
+    for (bool is_first = true;; is_first = false) {
+      try {
+        Segments::refusal.clear();
+        return native->raw_alloc_with_stream(size, stream);
+      } catch (const c10::OutOfMemoryError &) {
+        const std::string refusal = Segments::refusal;
+        // With no refusal the segments come from the driver, which gets the pool's idle memory only by a trim.
+        if (is_first && (refusal.empty() ? trim(device) : reclaim(device))) continue;
+        if (refusal.empty()) throw;
+        throw_out_of_memory(size, refusal);
+      }
     }
-    return native->raw_alloc_with_stream(size, stream);
-  }
-
-  // Frees the shared tensors that other processes have let go, and the private pools that are out of use. Returns
-  // whether that gave anything back.
-  bool reclaim(DeviceIndex device) {
-    const auto in_use = [&] {
-      return stats_of(device).live_bytes + native->getDeviceStats(device).reserved_bytes[all_sizes].current;
-    };
-    const uint64_t before = in_use();
-    auto *callbacks = c10::FreeCudaMemoryCallbacksRegistry();
-    for (const std::string &name : callbacks->Keys()) callbacks->Create(name)->Execute();
-    if (std::none_of(devices.begin(), devices.end(), [](Device &each) { return each.private_pools.any_is_open(); }))
-      native->emptyCache();
-    at(device).statistics.count_failure(false);
-    return in_use() < before;
   }
 
   [[noreturn]] void fail(Block request, const std::string refusal) {
@@ -421,24 +397,52 @@ class Allocator final : public Forwarding {
   }
 };
 
-}  // namespace
-
-// Puts the allocator in the place of PyTorch's own, which must have served no request. Returns null, or why it failed.
-extern "C" __attribute__((visibility("default"))) const char *gpuarena_replace_allocator(AllocateBlock allocate_block) {
+// Returns null, or why `action` failed.
+template <class Action>
+const char *failure_of(Action action) {
+  static thread_local std::string cause;
   try {
-    // PyTorch checks `backend` in its settings against the allocator in place when it first reads them.
-    CUDAAllocatorConfig::expandable_segments();
-    CUDAAllocator *native = allocator.load();
-    // Tensors may be freed during exit, so it is never destroyed.
-    auto *ours = new Allocator(native, allocate_block);
-    if (native->initialized()) ours->init(c10::cuda::device_count());
-    allocator.store(ours);
-    c10::SetAllocator(c10::kCUDA, ours);
+    action();
     return nullptr;
   } catch (const c10::Error &error) {
-    static std::string cause;
     return (cause = error.what_without_backtrace()).c_str();
   }
 }
+
+}  // namespace
+
+// The package calls these. Tensors may be freed during exit, so the allocators are never destroyed.
+#pragma GCC visibility push(default)
+extern "C" {
+
+// Puts the allocator in the place of PyTorch's own, which must have served no request.
+const char *gpuarena_replace_allocator(AllocateBlock allocate_block) {
+  return failure_of([&] {
+    // PyTorch checks `backend` in its settings against the allocator in place when it first reads one of them.
+    CUDAAllocatorConfig::release_lock_on_cudamalloc();
+    CUDAAllocator *native = allocator.load();
+    auto *ours = new Allocator(native, allocate_block);
+    if (native->initialized()) ours->init(c10::cuda::device_count());
+    allocator.store(ours);
+    // Releases give their own allocator different priorities, and only an equal or higher one replaces it.
+    for (uint8_t priority = 0; c10::GetAllocator(c10::kCUDA) != ours; ++priority)
+      c10::SetAllocator(c10::kCUDA, ours, priority);
+  });
+}
+
+// Lets the allocator that is in place, whichever it is, map the tensors of a process that has ours.
+const char *gpuarena_accept_tensors() {
+  return failure_of([] {
+    if (!dynamic_cast<Sharing *>(allocator.load())) allocator.store(new Sharing(allocator.load()));
+  });
+}
+
+// Gives the pool of `device` what PyTorch holds without need, for another framework that has run out.
+const char *gpuarena_reclaim(int device) {
+  return failure_of([&] { Allocator::self->reclaim(DeviceIndex(device)); });
+}
+
+}  // extern "C"
+#pragma GCC visibility pop
 
 }  // namespace gpuarena::pytorch

@@ -2,6 +2,9 @@
 // TORCH_RELEASE says which this is: 211 for 2.11.
 #pragma once
 
+// PyTorch is built with this. Without it, its header denies that there are expandable segments.
+#define PYTORCH_C10_DRIVER_API_SUPPORTED
+
 #include <c10/cuda/CUDAAllocatorConfig.h>
 #include <c10/cuda/CUDACachingAllocator.h>
 
@@ -32,6 +35,7 @@ class Forwarding : public CUDAAllocator {
   FORWARD(void *, raw_alloc, (size_t size), size)
   FORWARD(void *, raw_alloc_with_stream, (size_t size, cudaStream_t stream), size, stream)
   FORWARD(void, raw_delete, (void *ptr), ptr)
+  FORWARD(c10::DeleterFnPtr, raw_deleter, () const, )
   FORWARD(void, recordStream, (const DataPtr &ptr, c10::cuda::CUDAStream stream), ptr, stream)
   FORWARD(void *, getBaseAllocation, (void *ptr, size_t *size), ptr, size)
   FORWARD(void, copy_data, (void *to, const void *from, size_t size) const, to, from, size)

@@ -16,6 +16,13 @@ inline gpuarena_pool *pool_of(DeviceIndex device) {
   return pool;
 }
 
+// Like `pool_of`, and also opens the pool to the other devices that frameworks use.
+inline gpuarena_pool *join(DeviceIndex device) {
+  void *nothing = nullptr;
+  check(gpuarena_framework_allocate(0, device, nullptr, &nothing));
+  return pool_of(device);
+}
+
 inline gpuarena_stats stats_of(DeviceIndex device) {
   gpuarena_stats stats{};
   stats.struct_size = sizeof stats;
@@ -29,6 +36,9 @@ inline gpuarena_pool_info info_of(DeviceIndex device) {
   check(gpuarena_get_pool_info(pool_of(device), &info));
   return info;
 }
+
+// PyTorch never destroys its own streams. The id of one is 0 or odd, and that of an external stream is its handle.
+inline bool is_pytorchs(c10::cuda::CUDAStream stream) { return stream.id() == 0 || stream.id() % 2 != 0; }
 
 inline DeviceIndex current_device() {
   DeviceIndex device = 0;

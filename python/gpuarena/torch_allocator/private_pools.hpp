@@ -1,5 +1,5 @@
 // PyTorch's private pools, which serve graphs and MemPool. Its own allocator fits their blocks, because graphs that
-// share a pool and the checkpoints of torch.compile depend on its exact rules. Their segments come from the default pool.
+// share a pool and the checkpoints of torch.compile depend on its rules. Their segments come from the default pool.
 #pragma once
 
 #include <c10/cuda/CUDAGuard.h>
@@ -9,12 +9,13 @@
 #include <set>
 #include <shared_mutex>
 #include <thread>
+#include <utility>
 
 #include "statistics.hpp"
 
 namespace gpuarena::pytorch {
 
-// PyTorch calls only `raw_alloc` and `raw_delete` on a private pool's source, with the device's lock held.
+// PyTorch makes only the raw calls on a private pool's source.
 class Segments final : public Forwarding {
  public:
   // Why this thread's latest segment was refused.
@@ -36,22 +37,37 @@ class Segments final : public Forwarding {
       return nullptr;
     }
     check(status);
+    const std::lock_guard lock(mutex);
     sizes[ptr] = size;
     statistics.count_segment(size);
     return ptr;
   }
 
+  void *raw_alloc_with_stream(size_t size, cudaStream_t) override { return raw_alloc(size); }
+
   void raw_delete(void *ptr) override {
     const c10::cuda::CUDAStreamCaptureModeGuard outside_the_capture(cudaStreamCaptureModeRelaxed);
-    statistics.count_segment(-int64_t(sizes.extract(ptr).mapped()));
+    const size_t size = (std::lock_guard(mutex), sizes.extract(ptr).mapped());
+    statistics.count_segment(-int64_t(size));
     check(gpuarena_framework_deallocate(ptr, GPUARENA_NO_STREAM));
   }
 
  private:
   const DeviceIndex device;
   Statistics &statistics;
+  std::mutex mutex;
   std::map<void *, size_t> sizes;
 };
+
+// Some releases refuse to empty a cache while a private pool is open, which another thread may bring about at any time.
+template <class Empty>
+void unless_refused(Empty empty) {
+  const c10::cuda::CUDAStreamCaptureModeGuard outside_any_capture(cudaStreamCaptureModeRelaxed);
+  try {
+    empty();
+  } catch (const c10::Error &) {
+  }
+}
 
 // The private pools of one device.
 class PrivatePools {
@@ -70,9 +86,15 @@ class PrivatePools {
   bool any_is_capturing() const { return captures != 0; }
 
 #if TORCH_RELEASE >= 208
-  // Adds a reference to a pool. A new one with no `source` gets ours, unless it is to have expandable segments.
+  // Adds a reference to a pool. A new one with no `source` gets ours.
   void retain(PoolId pool, SegmentSource source = nullptr) {
-    if (!source && !CUDAAllocatorConfig::expandable_segments() && !use_count(pool)) source = our_source();
+    // Before 2.11, a source and expandable segments exclude each other.
+    const bool may_have_source = TORCH_RELEASE >= 211 || !CUDAAllocatorConfig::expandable_segments();
+    if (!source && may_have_source && !use_count(pool)) {
+      source = our_source();
+      const std::unique_lock lock(mutex);
+      with_our_source.insert(pool);
+    }
     native->createOrIncrefPool(device, pool, source);
   }
 #else
@@ -83,12 +105,12 @@ class PrivatePools {
     retain(pool);
     const auto undo_retain = c10::make_scope_exit([&] { native->releasePool(device, pool); });
     // A capture's filter accepts nothing until the capture has begun, while that of a MemPool accepts this thread.
-    const cudaStream_t stream = c10::cuda::getCurrentCUDAStream(device);
+    const c10::cuda::CUDAStream stream = c10::cuda::getCurrentCUDAStream(device);
     const bool is_capture =
         !filter(stream) || c10::cuda::currentStreamCaptureStatusMayInitCtx() != c10::cuda::CaptureStatus::None;
     native->beginAllocateToPool(device, pool, filter);
     const std::unique_lock lock(mutex);
-    routes.push_back({pool, filter, is_capture});
+    routes.push_back({pool, filter, is_capture, stream, std::this_thread::get_id()});
     ++open;
     if (is_capture && captures++ == 0) announce_capture();
   }
@@ -98,12 +120,36 @@ class PrivatePools {
       const std::unique_lock lock(mutex);
       const auto route = std::find_if(routes.rbegin(), routes.rend(), [&](auto &route) { return route.pool == pool; });
       if (route != routes.rend()) {
-        if (route->is_capture && --captures == 0) gpuarena_unregister_stream(pool_of(device), herald);
+        end_capture(*route);
         routes.erase(std::next(route).base());
         --open;
       }
     }
     native->endAllocateToPool(device, pool);
+    empty_the_dead();
+  }
+
+  // PyTorch would keep the segments of a dead graph until it ran out itself, away from the pool's other users.
+  void release(PoolId pool) {
+    native->releasePool(device, pool);
+#if TORCH_RELEASE >= 208
+    if (use_count(pool) != 0) return;
+    if (const std::unique_lock lock(mutex); with_our_source.erase(pool)) dead.push_back(pool);
+    empty_the_dead();
+#endif
+  }
+
+  // PyTorch leaves the route of a failed capture open for good, and the pool would then never fence or trim again. Only
+  // the thread that opened a route can tell a capture that is over from one that is about to begin.
+  void forget_failed_captures() {
+    if (!any_is_capturing()) return;
+    const std::unique_lock lock(mutex);
+    for (Route &route : routes) {
+      if (!route.is_capture || route.thread != std::this_thread::get_id() || !is_pytorchs(route.stream)) continue;
+      cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
+      C10_CUDA_CHECK(cudaStreamIsCapturing(route.stream, &status));
+      if (status == cudaStreamCaptureStatusNone) end_capture(route);
+    }
   }
 
   void set_spare(PoolId pool, bool is_spare) {
@@ -135,6 +181,8 @@ class PrivatePools {
     PoolId pool;
     Filter filter;
     bool is_capture;
+    c10::cuda::CUDAStream stream;
+    std::thread::id thread;
   };
 
   CUDAAllocator *const native;
@@ -142,7 +190,9 @@ class PrivatePools {
   const std::shared_ptr<Segments> segments;
   std::shared_mutex mutex;
   std::vector<Route> routes;
-  std::set<PoolId> spares;
+  std::set<PoolId> spares, with_our_source;
+  // Pools whose last reference went while another was open.
+  std::vector<PoolId> dead;
   std::atomic<int> open{0}, captures{0};
   // A stream that never gets work.
   cudaStream_t herald = nullptr;
@@ -155,6 +205,18 @@ class PrivatePools {
     if (!herald) C10_CUDA_CHECK(cudaStreamCreateWithFlags(&herald, cudaStreamNonBlocking));
     check(gpuarena_register_stream(pool_of(device), herald));
     check(gpuarena_set_stream_capturing(pool_of(device), herald, 1));
+  }
+
+  void empty_the_dead() {
+#if TORCH_RELEASE >= 208
+    if (any_is_open()) return;
+    const auto pools = (std::unique_lock(mutex), std::exchange(dead, {}));
+    for (const PoolId &pool : pools) unless_refused([&] { native->emptyCache(pool); });
+#endif
+  }
+
+  void end_capture(Route &route) {
+    if (std::exchange(route.is_capture, false) && --captures == 0) gpuarena_unregister_stream(pool_of(device), herald);
   }
 
 #if TORCH_RELEASE >= 208
