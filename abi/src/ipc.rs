@@ -10,3 +10,9 @@ pub const GPUARENA_IMPORT_WEAK: u32 = 1;
 pub struct gpuarena_ipc_handle {
     pub bytes: [u8; 64],
 }
+
+impl Default for gpuarena_ipc_handle {
+    fn default() -> Self {
+        Self { bytes: [0; 64] }
+    }
+}

@@ -26,7 +26,7 @@ pub unsafe extern "C" fn gpuarena_export(
 ) -> gpuarena_status {
     // SAFETY: the caller's pointers.
     unsafe {
-        let handle = output(handle, "handle", gpuarena_ipc_handle { bytes: [0; 64] });
+        let handle = output(handle, "handle", gpuarena_ipc_handle::default());
         with_pool(pool, |pool| {
             let start = if offset.is_null() { address(ptr) } else { start_of(pool, address(ptr))? };
             let handle = handle?;
