@@ -2,11 +2,12 @@
 //!
 //! A handle names an exporter's socket and holds a block's secret. The importer presents the secret, gets a *lease* on
 //! the block, fetches its pages as file descriptors, and maps them. While a lease lasts, a freed block is not reused. A
-//! lease ends when it is returned or its connection closes, so the death of either process needs no special care.
+//! lease ends when it is returned, or when its connection has closed and its process has ended.
 //!
 //! This layer knows nothing of blocks. The locks here are innermost, and that of the exports is never held during a
 //! driver call, so any free may end an export.
 
+mod departure;
 mod exports;
 mod handle;
 mod imports;

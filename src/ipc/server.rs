@@ -5,9 +5,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use parking_lot::Mutex;
-use rustix::event::{PollFd, PollFlags, poll};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::Errno;
 
+use super::departure::Departure;
 use super::exports::Source;
 use super::handle::Token;
 use super::message::{Reply, Request, garbled, number_of};
@@ -16,15 +17,19 @@ use crate::base::{Error, Result, Status, spawn_background};
 
 /// After a failure that would come again at once, such as a lack of descriptors, the thread pauses for this long.
 const PAUSE: Duration = Duration::from_millis(10);
+/// How often the thread looks whether the importers that have hung up have ended.
+const BETWEEN_LOOKS: Timespec = Timespec { tv_sec: 0, tv_nsec: 2_000_000 };
 /// Exit waits this long for a driver call of the thread's.
 const EXIT_PATIENCE: Duration = Duration::from_secs(5);
 
 /// The thread holds this lock whenever it may call the driver.
 static IS_STOPPED: Mutex<bool> = Mutex::new(false);
 
+type Leases = HashMap<u64, Arc<Source>>;
+
 struct Importer {
     socket: Socket,
-    leases: HashMap<u64, Arc<Source>>,
+    leases: Leases,
 }
 
 /// Starts the thread unless it is running, and returns the name of its socket.
@@ -52,10 +57,11 @@ pub fn stop_serving() {
 
 fn serve(listener: &Socket) {
     let mut importers: Vec<Importer> = Vec::new();
+    let mut departing: Vec<(Departure, Leases)> = Vec::new();
     loop {
         let sockets = [listener].into_iter().chain(importers.iter().map(|importer| &importer.socket));
         let mut polled: Vec<PollFd> = sockets.map(|socket| PollFd::new(socket, PollFlags::IN)).collect();
-        if poll(&mut polled, None).is_err() {
+        if poll(&mut polled, departing.first().map(|_| &BETWEEN_LOOKS)).is_err() {
             std::thread::sleep(PAUSE);
         }
         let mut ready =
@@ -64,9 +70,14 @@ fn serve(listener: &Socket) {
 
         let is_stopped = IS_STOPPED.lock();
         if *is_stopped {
+            std::mem::forget(departing);
             return importers.into_iter().for_each(|importer| std::mem::forget(importer.leases));
         }
-        importers.retain_mut(|importer| ready.next() == Some(false) || importer.serve());
+        let gone = importers.extract_if(.., |importer| ready.next() == Some(true) && !importer.serve());
+        for Importer { socket, leases } in gone.filter(|importer| !importer.leases.is_empty()) {
+            departing.push((Departure::of(socket.peer_process()), leases));
+        }
+        departing.retain(|(departure, _)| !departure.is_over());
         drop(is_stopped);
 
         match has_newcomer.then(|| listener.accept()) {
@@ -78,7 +89,7 @@ fn serve(listener: &Socket) {
 }
 
 impl Importer {
-    /// Answers one request. Returns false once the importer has gone, which alone ends leases that were not returned.
+    /// Answers one request. Returns false once the importer has hung up.
     fn serve(&mut self) -> bool {
         let packet = match self.socket.receive() {
             Ok(packet) => packet,

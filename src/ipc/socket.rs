@@ -11,11 +11,12 @@ use std::sync::{Mutex, MutexGuard, Once, PoisonError};
 use std::time::Duration;
 
 use rustix::io::{self, Errno, retry_on_intr};
-use rustix::net::sockopt::{Timeout, set_socket_timeout, socket_peercred};
+use rustix::net::sockopt::{Timeout, set_socket_timeout};
 use rustix::net::{
     self, AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, ReturnFlags,
     SendAncillaryBuffer, SendAncillaryMessage, SendFlags, SocketAddrUnix, SocketFlags, SocketType,
 };
+use rustix::process::Pid;
 
 use super::handle::Token;
 use crate::base::{Error, Status};
@@ -91,6 +92,11 @@ impl Socket {
         }
     }
 
+    /// Returns `None` if the process at the other end is not visible from here.
+    pub fn peer_process(&self) -> Option<Pid> {
+        Pid::from_raw(self.peer().ok()?.pid)
+    }
+
     fn new(flags: SocketFlags) -> io::Result<Self> {
         static WATCH_FORKS: Once = Once::new();
         // SAFETY: no handler unwinds, and the library is never unloaded.
@@ -108,7 +114,19 @@ impl Socket {
     }
 
     fn require_same_user(self) -> io::Result<Self> {
-        if socket_peercred(&self)?.uid == rustix::process::geteuid() { Ok(self) } else { Err(Errno::ACCESS) }
+        if self.peer()?.uid == rustix::process::geteuid().as_raw() { Ok(self) } else { Err(Errno::ACCESS) }
+    }
+
+    /// The process id is zero if the peer is in a container that we cannot see into. rustix's record cannot hold that.
+    fn peer(&self) -> io::Result<libc::ucred> {
+        let mut peer = libc::ucred { pid: 0, uid: 0, gid: 0 };
+        let (socket, mut size) = (self.as_fd().as_raw_fd(), size_of_val(&peer) as libc::socklen_t);
+        // SAFETY: the pointer and the size are those of `peer`.
+        let code = unsafe {
+            libc::getsockopt(socket, libc::SOL_SOCKET, libc::SO_PEERCRED, (&raw mut peer).cast(), &mut size)
+        };
+        let errno = || Errno::from_io_error(&std::io::Error::last_os_error()).unwrap_or(Errno::IO);
+        if code == 0 { Ok(peer) } else { Err(errno()) }
     }
 }
 

@@ -1,5 +1,7 @@
 // What frees, closes, forks and deaths do to a shared block.
+#include <sched.h>
 #include <signal.h>
+#include <sys/socket.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -145,6 +147,47 @@ CASE(a_killed_importer_lets_go_even_if_it_has_forked) {
   child.kill();
   CHECK(eventually([&] { return can_overwrite(pool, size); }));
   child.signal();
+}
+
+// A dying process's socket may close before the driver has stopped its kernels.
+CASE(an_importer_that_has_hung_up_holds_its_block_until_it_has_ended) {
+  Child child([](const Channel &parent) {
+    const TestPool pool;
+    accept(pool, parent.receive<Offer>());
+    const std::vector<int> links = sockets_named_by(getpeername);
+    CHECK(links.size() == 1 && shutdown(links[0], SHUT_RDWR) == 0);
+    parent.signal();
+    pause();
+  });
+  const TestPool pool(limit_of(room));
+  void *block = pool.allocate(size);
+  child.send(offer(pool, block, size, 1));
+  child.wait();
+  pool.free(block);
+  CHECK(eventually([] { return named_sockets() == 1; }));
+  CHECK(!can_overwrite(pool, size));
+  child.kill();
+  CHECK(eventually([&] { return can_overwrite(pool, size); }));
+}
+
+CASE(containers_that_cannot_see_each_others_processes_share_both_ways) {
+  if (has_option("pages=slabs")) skip("the driver's own IPC decides that for slabs");
+  const Child container([](const Channel &parent) {
+    const bool is_made = unshare(CLONE_NEWPID) == 0;
+    parent.send(is_made);
+    if (!is_made) return;
+    Child([&](const Channel &) {
+      const TestPool pool;
+      OK(gpuarena_close_import(pool, accept(pool, parent.receive<Offer>())));
+      parent.send(offer(pool, pool.allocate(size), size, 2));
+      parent.wait();
+    }).join();
+  });
+  if (!container.receive<bool>()) skip("only root can make a namespace of process ids");
+  const TestPool pool;
+  container.send(offer(pool, pool.allocate(size), size, 1));
+  OK(gpuarena_close_import(pool, accept(pool, container.receive<Offer>())));
+  container.signal();
 }
 
 CASE(an_import_outlasts_a_killed_exporter_whose_fork_takes_no_calls) {

@@ -134,16 +134,19 @@ bool eventually(const std::function<bool()> &holds) {
 
 size_t open_descriptors() { return descriptors().size(); }
 
-size_t named_sockets() {
-  size_t count = 0;
+std::vector<int> sockets_named_by(int (*get_name)(int, sockaddr *, socklen_t *)) {
+  std::vector<int> named;
   for (const int descriptor : descriptors()) {
     sockaddr_un name{};
     socklen_t length = sizeof name;
-    count += getsockname(descriptor, reinterpret_cast<sockaddr *>(&name), &length) == 0 &&
-             std::strncmp(name.sun_path + 1, "gpuarena-", 9) == 0;
+    if (get_name(descriptor, reinterpret_cast<sockaddr *>(&name), &length) == 0 &&
+        std::strncmp(name.sun_path + 1, "gpuarena-", 9) == 0)
+      named.push_back(descriptor);
   }
-  return count;
+  return named;
 }
+
+size_t named_sockets() { return sockets_named_by(getsockname).size(); }
 
 bool has_option(const char *option) { return pool_options().find(option) != std::string::npos; }
 

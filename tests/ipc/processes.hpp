@@ -1,6 +1,7 @@
 // Child processes that talk to their case, and blocks whose every byte is checked.
 #pragma once
 
+#include <sys/socket.h>
 #include <sys/types.h>
 
 #include "conformance/backend.hpp"
@@ -71,6 +72,8 @@ bool can_overwrite(const Pool &pool, size_t size);
 bool eventually(const std::function<bool()> &holds);
 
 size_t open_descriptors();
+// Lists this process's sockets for which `get_name` gives a name of gpuarena's.
+std::vector<int> sockets_named_by(int (*get_name)(int, sockaddr *, socklen_t *));
 // Counts this process's sockets that have a name of gpuarena's: the listener, and the connections that it has accepted.
 size_t named_sockets();
 bool has_option(const char *option);
