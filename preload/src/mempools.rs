@@ -5,10 +5,12 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::c_int;
+use std::hash::BuildHasher;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use gpuarena_gpu_sys::{AccessDescriptor, Code, MemPoolProperties, ON_DEVICE, Outcome, PINNED, SUCCESS, ask};
 use parking_lot::Mutex;
+use rustc_hash::FxBuildHasher;
 
 use crate::allocator::Allocator;
 use crate::captures::NoCapture;
@@ -19,13 +21,16 @@ use crate::{contexts, cuda, process, settings};
 /// The driver rounds a mempool's `maxSize` up to this.
 const SIZE_UNIT: usize = 32 << 20;
 const MOST_DEVICES: usize = 128;
+/// How many places of `NAMED` a mempool may take.
+const PLACES: usize = 8;
 
 /// Each handle that we have seen, with `None` if the driver must serve it. Changes to the links below hold this lock.
 static KNOWN: Mutex<Known> = Mutex::new(BTreeMap::new());
 type Known = BTreeMap<usize, Option<&'static MemPool>>;
-/// For each device, its current mempool and the one that was named last, if we have looked them up.
+/// For each device, its current mempool, if we have looked it up.
 static CURRENT: [Link<MemPool>; MOST_DEVICES] = [const { Link::new() }; MOST_DEVICES];
-static NAMED: [Link<MemPool>; MOST_DEVICES] = [const { Link::new() }; MOST_DEVICES];
+/// The mempools that requests have named, as a hash table that is only ever emptied whole.
+static NAMED: [Link<MemPool>; 1024] = [const { Link::new() }; 1024];
 
 /// It is never freed, because its blocks may outlive it, and threads read the links without a lock.
 #[derive(Default)]
@@ -97,14 +102,22 @@ impl MemPool {
 /// if the driver must serve it, or if it belongs to another device.
 #[inline]
 pub fn of_request(named: Option<usize>, device: c_int) -> Option<&'static MemPool> {
-    let link = if named.is_some() { &NAMED } else { &CURRENT }.get(device as usize)?;
-    link.get().filter(|mempool| named.is_none_or(|handle| handle == mempool.handle)).or_else(|| {
+    let link = named.map_or_else(|| CURRENT.get(device as usize), |handle| Some(link_of(handle)))?;
+    let linked = link.get().filter(|mempool| named.is_none_or(|handle| handle == mempool.handle));
+    let mempool = linked.or_else(|| {
         let mut known = KNOWN.lock();
         let handle = named.or_else(|| ask_about(device, cuda::driver().current_mempool))?;
-        let mempool = look_up(&mut known, handle).filter(|mempool| mempool.device == device);
-        link.set(mempool);
-        mempool
-    })
+        look_up(&mut known, handle).inspect(|&mempool| link.set(Some(mempool)))
+    });
+    mempool.filter(|mempool| mempool.device == device)
+}
+
+/// Returns the link that has `handle`, or else a free one. If its few places are taken, it replaces another.
+#[inline]
+fn link_of(handle: usize) -> &'static Link<MemPool> {
+    let first = FxBuildHasher.hash_one(handle) as usize % (NAMED.len() - PLACES);
+    let is_fit = |link: &&Link<MemPool>| link.get().is_none_or(|mempool| mempool.handle == handle);
+    NAMED[first..first + PLACES].iter().find(is_fit).unwrap_or(&NAMED[first])
 }
 
 pub fn find(handle: usize) -> Option<&'static MemPool> {
