@@ -130,6 +130,11 @@ pub unsafe fn set_refused_attribute(value: *const c_void, attribute: c_int, addr
         return Some(sys::SUCCESS);
     }
     let set = cuda::driver().set_flags?;
-    let turn_on = || set(context_flags()? | sys::CONTEXT_SYNC_MEMOPS).outcome();
+    // MPI asks for every message, and setting the flags takes a lock that a blocked launch may hold.
+    let turn_on = || match context_flags()? {
+        flags if flags & sys::CONTEXT_SYNC_MEMOPS != 0 => Ok(()),
+        // Every context maps host memory, and a primary one may refuse to be told so.
+        flags => set(flags & !sys::CONTEXT_MAPS_HOST | sys::CONTEXT_SYNC_MEMOPS).outcome(),
+    };
     Some(Code::of(cuda::within(allocator.context.handle, turn_on)))
 }

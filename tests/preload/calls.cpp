@@ -61,6 +61,45 @@ CASE(pages_cost_two_queries_more_than_the_pools_own_warm_pair_on_a_stream) {
   CHECK_EQ(hooked, own + 2);
 }
 
+// The preload holds its lock on the mempools while it asks the driver about one that it does not know.
+CASE(pages_serve_warm_requests_that_name_mempools_in_turn_without_a_lock) {
+  static std::promise<void> is_asking, may_answer;
+  replace("cuDeviceGetMemPool", +[](CUmemoryPool *mempool, CUdevice device) {
+    is_asking.set_value();
+    CHECK(may_answer.get_future().wait_for(std::chrono::seconds(5)) == std::future_status::ready);
+    return UNHOOKED(cuDeviceGetMemPool)(mempool, device);
+  });
+  const CUcontext context = start();
+  CUmemPoolProps properties{};
+  properties.allocType = CU_MEM_ALLOCATION_TYPE_PINNED;
+  properties.location.type = CU_MEM_LOCATION_TYPE_DEVICE;
+  CUmemoryPool mempools[32];
+  for (CUmemoryPool &mempool : mempools) CU(cuMemPoolCreate(&mempool, &properties));
+  CUdeviceptr block = 0, other = 0;
+  const auto use_each = [&] {
+    for (const CUmemoryPool mempool : mempools) {
+      CU(cuMemAllocFromPoolAsync(&block, KiB, mempool, nullptr));
+      CU(cuMemFreeAsync(block, nullptr));
+    }
+  };
+  use_each();
+  auto cold = begin_call(context, [&] { return cuMemAllocAsync(&other, KiB, nullptr); });
+  is_asking.get_future().wait();
+  use_each();
+  may_answer.set_value();
+  CU(cold.get());
+}
+
+CASE(pages_set_the_contexts_flags_for_mpi_only_once) {
+  COUNT_CALLS(cuCtxSetFlags);
+  start();
+  const int on = 1;
+  for (int message = 0; message < 3; ++message) {
+    CU(cuPointerSetAttribute(&on, CU_POINTER_ATTRIBUTE_SYNC_MEMOPS, allocate(KiB)));
+  }
+  CHECK_EQ(calls, 1);
+}
+
 CASE(a_driver_that_lacks_a_required_function_gets_every_call) {
   replace_entry("cuDevicePrimaryCtxRelease_v2", nullptr);
   start();
