@@ -15,7 +15,7 @@ use crate::pool::{self, Block, Failure, Memory, Options, Order, Pool};
 use crate::postponed::Postponed;
 use crate::summary::Peaks;
 use crate::whole::{self, WholeBlocks};
-use crate::{cuda, loader, process, settings, ucx};
+use crate::{cuda, loader, process, settings};
 
 /// Direct I/O needs this alignment, and no host page is smaller.
 const DISK_BLOCK: usize = 4096;
@@ -44,8 +44,6 @@ pub enum Effort {
 #[derive(Default)]
 pub struct Notes {
     pub is_portable: bool,
-    /// The block's size, once it has been exported.
-    pub exported_size: Option<usize>,
 }
 
 pub struct Allocator {
@@ -72,7 +70,7 @@ pub struct Allocator {
     notes: Mutex<HashMap<usize, Notes>>,
     postponed: Postponed,
     /// The imports that the program closed during a capture, when the pool could not wait for their uses.
-    pub postponed_closes: Mutex<Vec<usize>>,
+    postponed_closes: Mutex<Vec<usize>>,
     /// The other devices that can reach the pool's pages.
     peers: Mutex<BTreeSet<c_int>>,
 }
@@ -274,6 +272,18 @@ impl Allocator {
         self.with_pool_in_context(|pool| pool.free(address, order)) != Some(Err(Failure::Other))
     }
 
+    /// Undoes one opening of the import at `base`. During a capture that is left to a later call.
+    pub fn close_import(&self, base: usize) {
+        self.postponed_closes.lock().push(base);
+        NoCapture::get().inspect(|no_capture| self.close_postponed(no_capture));
+    }
+
+    /// A close fails only if its import has been closed too often, and then changes nothing.
+    pub fn close_postponed(&self, _: &NoCapture) {
+        let bases = std::mem::take(&mut *self.postponed_closes.lock());
+        bases.into_iter().for_each(|base| _ = self.with_pool_in_context(|pool| pool.close_import(base)));
+    }
+
     /// Returns false if this certainly released nothing. After a trim the device counts as full.
     pub fn make_room(&self, effort: Effort, no_capture: Option<&NoCapture>) -> bool {
         match (effort, no_capture) {
@@ -307,6 +317,7 @@ impl Allocator {
         if let Some(no_capture) = no_capture {
             self.free_postponed(no_capture);
             self.postponed.await_releases();
+            self.close_postponed(no_capture);
         }
         self.with_pool_in_context(|pool| {
             self.whole.trim();
@@ -355,8 +366,7 @@ impl Allocator {
 
     fn drop_notes(&self, base: usize) {
         if self.has_notes.load(Relaxed) {
-            let notes = self.notes.lock().remove(&base);
-            notes.and_then(|notes| notes.exported_size).inspect(|&size| ucx::report_free(base, size));
+            self.notes.lock().remove(&base);
         }
     }
 

@@ -52,7 +52,7 @@ impl End {
 
 /// Returns the contexts of the two `addresses`, if only a peer call can copy between them on `stream`.
 fn peer_contexts(addresses: [usize; 2], stream: Option<Stream>) -> Option<[Handle; 2]> {
-    contexts::allocators().next().filter(|_| cuda::device_count() > 1 && process::is_running())?;
+    (cuda::device_count() > 1 && process::is_running()).then_some(())?;
     let current = cuda::driver().ask_current().ok()?;
     let pooled = addresses.map(End::pooled);
     pooled.iter().flatten().next()?;

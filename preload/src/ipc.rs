@@ -13,7 +13,7 @@ use crate::allocator::Allocator;
 use crate::captures::NoCapture;
 use crate::memory::find_pooled;
 use crate::pool::{self, Block, Failure, IpcHandle, Memory};
-use crate::{contexts, cuda, lifecycle, process, shortage, ucx};
+use crate::{contexts, cuda, lifecycle, process, shortage};
 
 /// Until the first import, queries skip the search for one.
 static HAS_IMPORTED: AtomicBool = AtomicBool::new(false);
@@ -35,8 +35,6 @@ pub fn export(handle: Option<&mut CUipcMemHandle>, address: usize) -> Option<Cod
     let exported = exported.map_err(|failure| explain(failure, NOT_SUPPORTED, "cudaIpcGetMemHandle", &SAID));
     Some(Code::of(exported.and_then(|exported| {
         handle.ok_or(INVALID_VALUE)?.reserved = exported.bytes.map(|byte| byte as _);
-        ucx::notice();
-        allocator.with_notes(block.base, |notes| notes.exported_size = Some(block.size));
         Ok(())
     })))
 }
@@ -69,7 +67,7 @@ fn importing_allocator() -> Outcome<&'static Allocator> {
     };
     let allocator =
         cuda::within(context, || lifecycle::allocator_of(context, &no_capture).ok_or(NOT_SUPPORTED))?;
-    close_postponed(allocator, &no_capture);
+    allocator.close_postponed(&no_capture);
     Ok(allocator)
 }
 
@@ -86,13 +84,6 @@ pub fn close(address: usize) -> Option<Code> {
     if address != block.base {
         return Some(INVALID_VALUE);
     }
-    allocator.postponed_closes.lock().push(address);
-    NoCapture::get().inspect(|no_capture| close_postponed(allocator, no_capture));
+    allocator.close_import(address);
     Some(SUCCESS)
-}
-
-/// A close fails only if its import has been closed too often, and then changes nothing.
-fn close_postponed(allocator: &Allocator, _: &NoCapture) {
-    let bases = std::mem::take(&mut *allocator.postponed_closes.lock());
-    bases.into_iter().for_each(|base| _ = allocator.with_pool_in_context(|pool| pool.close_import(base)));
 }

@@ -35,8 +35,6 @@ mod postponed;
 
 mod whole;
 
-mod ucx;
-
 mod allocator;
 
 mod contexts;

@@ -81,28 +81,14 @@ pub fn share_a_library(first: *const c_void, second: *const c_void) -> bool {
 /// Returns the driver's handle, or null if the program has not loaded it. We never load it and never close it.
 pub fn driver() -> *mut c_void {
     static DRIVER: AtomicPtr<c_void> = AtomicPtr::new(null_mut());
-    cached(&DRIVER, || already_loaded(c"libcuda.so.1"))
+    // SAFETY: the name ends in NUL, and `RTLD_NOLOAD` runs no constructor.
+    cached(&DRIVER, || unsafe { libc::dlopen(c"libcuda.so.1".as_ptr(), libc::RTLD_LAZY | libc::RTLD_NOLOAD) })
 }
 
 /// Returns the function of the loaded driver, or of a later interposer, that has this name. Returns null if none has.
 pub fn driver_function(name: &CStr) -> *mut c_void {
-    function_in(driver(), name)
-}
-
-/// Returns a function of `library`, which then stays loaded. Returns null if the program has not loaded that.
-pub fn function_of_loaded(library: &CStr, name: &CStr) -> *mut c_void {
-    let handle = already_loaded(library);
-    if handle.is_null() { handle } else { function_in(handle, name) }
-}
-
-fn already_loaded(library: &CStr) -> *mut c_void {
-    // SAFETY: the name ends in NUL, and `RTLD_NOLOAD` runs no constructor.
-    unsafe { libc::dlopen(library.as_ptr(), libc::RTLD_LAZY | libc::RTLD_NOLOAD) }
-}
-
-fn function_in(library: *mut c_void, name: &CStr) -> *mut c_void {
     // SAFETY: the handle stays open, and the name ends in NUL.
-    let function = unsafe { look_beneath(library, name.as_ptr()) };
+    let function = unsafe { look_beneath(driver(), name.as_ptr()) };
     if function.is_null() {
         // SAFETY: it has no precondition. This clears our failure, so that the program's next `dlerror` is its own.
         unsafe { libc::dlerror() };

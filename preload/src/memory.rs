@@ -1,6 +1,6 @@
 //! Decides which of the program's allocations we serve, and which go on to the driver.
 
-use std::ffi::c_uint;
+use std::ffi::{c_int, c_uint};
 
 use gpuarena_gpu_sys::{
     Code, Contexts, MAPPED, MAX_PITCH, OUT_OF_MEMORY, Outcome, PORTABLE, SUCCESS, TEXTURE_ALIGNMENT,
@@ -91,11 +91,21 @@ pub fn allocate_pitched(
 
 /// Returns our live block that contains `address`, and its allocator.
 pub fn find_block(address: usize) -> Option<(&'static Allocator, Block)> {
+    if let Some(device) = pool::unopened_device(address).filter(|_| process::is_running()) {
+        open_default_pool(device);
+    }
     contexts::allocators().next()?;
     // One query can rule out every pool. But the pool that it finds may be the program's own, with its slabs in our
     // blocks, so each allocator is still asked.
     let may_be_pooled = pool::any_has_block(address);
     contexts::allocators().find_map(|allocator| Some((allocator, allocator.block(address, may_be_pooled)?)))
+}
+
+/// A program that links the library may never call `cudaMalloc`, and we answer for its default pool all the same.
+#[cold]
+fn open_default_pool(device: c_int) -> Option<&'static Allocator> {
+    let (no_capture, primary) = (NoCapture::get()?, cuda::active_primary(device).ok()??);
+    cuda::within(primary, || Ok(lifecycle::allocator_of(primary, &no_capture))).ok()?
 }
 
 /// Like `find_block`, but only for a block of this kind in a pool.

@@ -62,6 +62,7 @@ unsafe extern "C" {
         options: &mut Options,
     ) -> Status;
     fn gpuarena_preload_open(text: *const c_char, is_primary: c_int, pool: &mut usize) -> Status;
+    safe fn gpuarena_preload_unopened_device(address: usize) -> c_int;
     fn gpuarena_preload_close(pool: usize, survivors: *const usize, count: usize) -> Status;
     safe fn gpuarena_preload_free_survivor(address: usize) -> Status;
     fn gpuarena_preload_free(pool: usize, address: usize, waits: c_int) -> Status;
@@ -142,6 +143,11 @@ pub fn read_options(text: &CStr, device_bytes: usize) -> Result<Options, Failure
 /// Whether any pool of the process, ours or the program's own, has a live block at `address`.
 pub fn any_has_block(address: usize) -> bool {
     gpuarena_pool_of(address, &mut 0) == GPUARENA_OK
+}
+
+/// Returns the device of the block at `address`, if linked code has it from a default pool that we have not opened.
+pub fn unopened_device(address: usize) -> Option<c_int> {
+    Some(gpuarena_preload_unopened_device(address)).filter(|&device| device >= 0)
 }
 
 /// Whether the bytes are, or were before some damage, a handle from `Pool::export`.

@@ -16,7 +16,7 @@ pub use contract::{
     in_host_function,
 };
 pub use gone::{GoneList, GraphLife};
-pub use gpu::is_preloaded;
+pub use gpu::{is_preloaded, look_for_ucx, tell_ucx_of_free};
 pub use select::{current_device, device_count, open};
 pub use sharing::{SharedPage, SharedSlab, Sharing};
 pub use upstream::Upstream;

@@ -9,7 +9,7 @@ use super::handle::{IpcHandle, Token};
 use super::message::Layout;
 use super::{next_id, server};
 use crate::base::{Error, Location, Result, Span, Status};
-use crate::driver::{CaptureWatch, GoneList, GraphLife};
+use crate::driver::{CaptureWatch, GoneList, GraphLife, tell_ucx_of_free};
 use crate::fence::Capture;
 use crate::pages::{Page, PageTable};
 
@@ -63,6 +63,7 @@ impl Drop for Source {
 /// Keeps a block's handle valid until it is dropped.
 pub struct Export {
     handle: IpcHandle,
+    span: Span,
     life: Arc<GraphLife>,
 }
 
@@ -73,7 +74,7 @@ impl Export {
         let handle = IpcHandle::new(server::start()?, table.driver().device().backend)?;
         let life = source.life.clone();
         SOURCES.lock().insert(handle.secret, Arc::new(source));
-        Ok(Self { handle, life })
+        Ok(Self { handle, span, life })
     }
 
     pub fn handle(&self) -> IpcHandle {
@@ -91,6 +92,7 @@ impl Export {
 
 impl Drop for Export {
     fn drop(&mut self) {
+        tell_ucx_of_free(self.span);
         // The lock is released first, because dropping the pages may call the driver.
         let source = SOURCES.lock().remove(&self.handle.secret);
         drop(source);

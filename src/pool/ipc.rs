@@ -3,6 +3,7 @@
 use super::Pool;
 use crate::base::{Address, Error, Result, Span, Status};
 use crate::blocks::{Block, Note};
+use crate::driver::look_for_ucx;
 use crate::ipc::{Export, Imported, IpcHandle, next_id};
 use crate::space::not_live;
 
@@ -15,6 +16,7 @@ impl Pool {
             return Ok(handle);
         }
         self.spaces.fences.require_driver()?;
+        look_for_ucx();
         self.placement.sharing.export(block, |location| {
             let export = Export::new(&self.spaces.pages, Span::at(start, block.requested()), location)?;
             self.edit_note(block, start, |note| note.export.get_or_insert(Box::new(export)).handle())

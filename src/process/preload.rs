@@ -1,12 +1,12 @@
 //! The pools that the preload uses, from a context's first allocation to its end, and the blocks that outlive them.
 
 use std::collections::BTreeMap;
-use std::sync::atomic::Ordering::Release;
+use std::sync::atomic::Ordering::{Acquire, Release};
 
 use parking_lot::Mutex;
 
 use super::defaults::{OFFERED, existing};
-use super::{Handle, create, destroy, open_driver};
+use super::{Handle, create, destroy, open_driver, pool_of};
 use crate::base::{Address, Options, Result};
 use crate::pages::Survivor;
 use crate::pool::Pool;
@@ -28,6 +28,14 @@ pub fn open(options: Options, is_primary: bool) -> Result<&'static Handle> {
     handle.open()?.is_attended.store(true, Release);
     offered.iter_mut().for_each(|offered| offered.push(handle));
     Ok(handle)
+}
+
+/// Returns the device of the live block at `address`, if that is in a default pool that `open` may yet be given.
+pub fn unopened_device(address: Address) -> Option<i32> {
+    let owner =
+        pool_of(address)?.get().filter(|owner| owner.is_default() && !owner.is_attended.load(Acquire))?;
+    let device = owner.pool.driver().device();
+    (device.backend == "cuda").then_some(device.ordinal)
 }
 
 /// Changes `max_idle` for device memory, unless linked code shares the pool and so has chosen it.

@@ -30,9 +30,10 @@ inline bool has_gpu() { return cudaFree(nullptr) == cudaSuccess; }
 
 class Blocks {
  public:
-  // `source` is "plain", or the options of a pool.
+  // `source` is "plain", "default" for the default pool, or the options of a pool.
   explicit Blocks(const std::string &source) : is_on_host_(source.find("backend=host") != std::string::npos) {
-    if (source != "plain") pool_.emplace(source.c_str());
+    if (source == "default") pool_ = gpuarena::pool::default_pool();
+    else if (source != "plain") pool_.emplace(source.c_str());
   }
 
   bool is_pooled() const { return pool_.has_value(); }

@@ -1,6 +1,6 @@
 // Two ranks exchange device blocks of changing sizes, which are freed and reused between messages.
 //
-//     cluster_mpi plain|OPTIONS ROUNDS
+//     cluster_mpi plain|default|OPTIONS ROUNDS
 #include <mpi.h>
 
 #include <cmath>
@@ -33,7 +33,7 @@ bool has_exported() {
 }  // namespace
 
 int main(int argc, char **argv) {
-  if (argc != 3) return std::puts("Usage: cluster_mpi plain|OPTIONS ROUNDS"), 2;
+  if (argc != 3) return std::puts("Usage: cluster_mpi plain|default|OPTIONS ROUNDS"), 2;
   const std::string source = argv[1];
   if (source.find("backend=host") == std::string::npos && !has_gpu()) return skipped;
   int rank = 0;

@@ -85,6 +85,14 @@ class Importer {
   int socket_;
 };
 
+CUdeviceptr allocate_linked(size_t size) {
+  gpuarena_pool *pool = nullptr;
+  void *block = nullptr;
+  OK(gpuarena_default_pool(0, &pool));
+  OK(gpuarena_allocate(pool, size, nullptr, &block));
+  return reinterpret_cast<CUdeviceptr>(block);
+}
+
 unsigned long long buffer_id(CUdeviceptr block) {
   unsigned long long id = 0;
   CU(cuPointerGetAttribute(&id, CU_POINTER_ATTRIBUTE_BUFFER_ID, block));
@@ -227,4 +235,35 @@ CASE(pages_tell_ucx_of_the_free_of_an_exported_block) {
   handle_of(exported);
   for (const CUdeviceptr block : {exported, other}) CU(cuMemFree(block));
   CHECK(unmapped[0] == exported && unmapped[1] == 3000);
+
+  const CUdeviceptr linked = allocate_linked(5000);
+  handle_of(linked);
+  OK(gpuarena_deallocate(pool_of(linked), reinterpret_cast<void *>(linked), nullptr));
+  CHECK(unmapped[0] == linked && unmapped[1] == 5000);
+}
+
+CASE_WITH(OwnProcess, pages_ipc_shares_the_default_pool_of_a_program_that_makes_no_plain_allocation) {
+  const Importer importer([](const Offer &offer) { CU(cuIpcCloseMemHandle(accept(offer))); });
+  const CUcontext context = start();
+  const CUdeviceptr block = allocate_linked(5 * MiB);
+  // MPI may ask on a thread that has no context.
+  size_t size = 0;
+  CU(cuCtxSetCurrent(nullptr));
+  CU(cuPointerGetAttribute(&size, CU_POINTER_ATTRIBUTE_RANGE_SIZE, block));
+  CHECK_EQ(size, 5 * MiB);
+  CU(cuCtxSetCurrent(context));
+  importer.give(offer(block, size, 1));
+}
+
+CASE(pages_of_an_import_that_was_closed_in_a_capture_go_when_memory_is_short) {
+  start();
+  const CUstream stream = make_stream();
+  CUdeviceptr imported = 0, refused = 0;
+  CUgraph graph = nullptr;
+  CU(try_open(&imported, handle_of(allocate(KiB))));
+  CU(cuStreamBeginCapture(stream, CU_STREAM_CAPTURE_MODE_RELAXED));
+  CU(cuIpcCloseMemHandle(imported));
+  CU(cuStreamEndCapture(stream, &graph));
+  CHECK_EQ(cuMemAlloc(&refused, size_t{1} << 50), CUDA_ERROR_OUT_OF_MEMORY);
+  CHECK_NE(cuMemGetAddressRange(nullptr, nullptr, imported), CUDA_SUCCESS);
 }

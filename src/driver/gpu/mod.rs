@@ -13,6 +13,7 @@ mod mpi;
 mod reach;
 mod runtime;
 mod sharing;
+mod ucx;
 mod waiter;
 
 use std::ffi::CStr;
@@ -29,6 +30,7 @@ pub use self::lookup::is_preloaded;
 use self::mapping::Mapper;
 use self::reach::Reach;
 pub(super) use self::runtime::Runtime;
+pub use self::ucx::{look_for_ucx, tell_ucx_of_free};
 use super::contract::{cannot_share, foreign_stream};
 use super::{
     AccessFlags, Capabilities, CaptureWatch, Device, Driver, Event, Identity, PAGE, PageHandle, Sharing,
