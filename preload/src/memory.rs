@@ -14,13 +14,17 @@ use crate::{contexts, cuda, lifecycle, process, shortage};
 
 /// Has the driver make an allocation.
 pub fn pass_on(real: impl Fn() -> Code) -> Code {
-    PASSED_ON.allocations.count();
-    shortage::retry(real)
+    counted(shortage::retry(real))
 }
 
 pub fn pass_on_pinned(real: impl Fn() -> Code) -> Code {
-    PASSED_ON.allocations.count();
-    shortage::with_room(None, Memory::Pinned, real, OUT_OF_MEMORY)
+    counted(shortage::with_room(None, Memory::Pinned, real, OUT_OF_MEMORY))
+}
+
+/// A refusal is no allocation. The runtime makes its context only after the driver has refused a call for lack of one.
+fn counted(code: Code) -> Code {
+    PASSED_ON.allocations.count_if(code == SUCCESS);
+    code
 }
 
 /// Calls `attempt`, and makes room while it runs out of memory. Returns `None` to leave the call to the driver, as do

@@ -67,6 +67,8 @@ int main(int argc, char **argv) {
   MUST(!driver);
   CUcontext context = NULL;
   MUST(CALL(cuInit, "", 2000, 0));
+  // As the runtime does, which makes its context only after such a refusal.
+  MUST(CALL(cuMemAlloc, "_v2", 3020, &last, 1) != CUDA_ERROR_INVALID_CONTEXT);
   MUST(CALL(cuDevicePrimaryCtxRetain, "", 7000, &context, 0));
   MUST(CALL(cuCtxSetCurrent, "", 4000, context));
   free_block = find("cuMemFree", "_v2", 3020);

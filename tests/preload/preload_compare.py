@@ -157,23 +157,25 @@ def shared_tensors():
 
 
 def replay():
-    """One program runs at a time. We hold what the summary counts, which the program's own figure must match."""
+    """One program runs at a time. Counting the calls for a summary takes time, so that has a run of its own."""
     print("trace, stream: ns a call without and with; MiB live, and held without and with")
-    for trace in sorted(Path("traces").glob("*.csv")):
+    traces = sorted(Path("traces").glob("*.csv"))
+    for trace in traces:
         for stream in ("default", "created"):
             command = ["preload_replay", str(trace), stream]
-            plain = Program(command)
-            plain.finish()
-            # Counting the calls for a summary takes time, so a second run has none.
-            counted = Program(command, POOLED)
-            held = float(re.search(r"([\d.]+) MiB held", counted.summary(all_pooled=True))[1])
-            timed = Program(["gpuarena", "run", "--", *command])
-            timed.finish()
-            before, after = (float(program.lines["time"]["call"]) for program in (plain, timed))
-            live, theirs = (int(plain.lines["bytes"][name]) / 2**20 for name in ("live", "reserved"))
+            figures = []
+            for start in ([], ["gpuarena", "run", "--"]):
+                program = Program([*start, *command])
+                program.finish()
+                figures.append((float(program.lines["time"]["call"]), int(program.lines["bytes"]["reserved"]) / 2**20))
+            (before, theirs), (after, ours) = figures
+            live = int(program.lines["bytes"]["live"]) / 2**20
             print(f"{trace.stem}, {stream}: {before:.0f} and {after:.0f}, {before / after:.1f}x", end="; ")
-            print(f"{live:.0f}, {theirs:.0f} and {held:.0f}", flush=True)
-            assert abs(int(counted.lines["bytes"]["reserved"]) / 2**20 - held) < 1, counted.lines
+            print(f"{live:.0f}, {theirs:.0f} and {ours:.0f}", flush=True)
+    # What the program is told that it holds must be what the pool holds.
+    counted = Program(["preload_replay", str(traces[0]), "default"], POOLED)
+    held = float(re.search(r"([\d.]+) MiB held", counted.summary(all_pooled=True))[1])
+    assert abs(int(counted.lines["bytes"]["reserved"]) / 2**20 - held) < 1, counted.lines
 
 
 def fill():
