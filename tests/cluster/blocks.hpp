@@ -37,6 +37,7 @@ class Blocks {
   }
 
   bool is_pooled() const { return pool_.has_value(); }
+  bool is_in_pages() const { return pool_ && pool_->info().capabilities & GPUARENA_HAS_VIRTUAL_MEMORY; }
 
   int *allocate(size_t count, cudaStream_t stream = nullptr) const {
     void *block = nullptr;

@@ -66,7 +66,9 @@ int main(int argc, char **argv) {
     // Some blocks outlive their message, so that later ones meet holes.
     blocks.free(std::exchange(kept[own() % kept_blocks], round % 2 ? out : in));
     blocks.free(round % 2 ? in : out);
-    if (round % 50 == 49) blocks.trim();
+    if (round % 50 != 49) continue;
+    blocks.trim();
+    if (rank == 0) std::printf("%u rounds\n", round + 1), std::fflush(stdout);
   }
   for (int *block : kept) blocks.free(block);
   MUST(MPI_Allreduce(MPI_IN_PLACE, &wrong_messages, 1, MPI_UNSIGNED_LONG, MPI_SUM, MPI_COMM_WORLD));

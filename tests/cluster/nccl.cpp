@@ -109,20 +109,17 @@ void in_a_graph(const Blocks &blocks, size_t count, unsigned seed) {
   for (int *block : {from, to, through}) blocks.free(block, stream);
 }
 
-// A window needs mapped pages, so it says what happened and leaves the verdict to its caller.
-bool with_a_window(const Blocks &blocks, size_t count) {
+void with_a_window(const Blocks &blocks, size_t count) {
   int *from = blocks.allocate(count, stream), *to = blocks.allocate(count, stream);
   void *window = nullptr;
-  const int status = nccl("ncclCommWindowRegister", comm, from, count * sizeof(int), &window, symmetric_window);
-  std::printf("a window of %zu MiB: status %d, %s\n", count * sizeof(int) / MiB, status, window ? "made" : "not made");
-  if (status != 0) return false;
+  MUST(nccl("ncclCommWindowRegister", comm, from, count * sizeof(int), &window, symmetric_window));
+  MUST(window == nullptr);
   blocks.write(from, count, 7);
   MUST(nccl("ncclAllReduce", from, to, count, nccl_int, nccl_sum, comm, stream));
   MUST(cudaStreamSynchronize(stream));
   MUST(blocks.wrong_words(to, count, 7));
   MUST(nccl("ncclCommWindowDeregister", comm, window));
   for (int *block : {from, to}) blocks.free(block, stream);
-  return true;
 }
 
 }  // namespace
@@ -144,6 +141,9 @@ int main(int argc, char **argv) {
     }
   }
   std::printf("NCCL %d: registered buffers and graphs gave right results\n", version);
-  if (version >= first_with_windows) with_a_window(blocks, MiB / 2) && with_a_window(blocks, 4 * MiB);
+  if (version >= first_with_windows && blocks.is_in_pages()) {
+    for (const size_t count : {MiB / 2, 4 * MiB}) with_a_window(blocks, count);
+    std::puts("so did windows");
+  }
   MUST(nccl("ncclCommDestroy", comm));
 }

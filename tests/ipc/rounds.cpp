@@ -135,12 +135,14 @@ CASE(soak_exporters_are_killed_at_random_moments) {
     std::thread killer;
     std::vector<std::pair<void *, Offer>> open;
     for (Offer next; child.try_receive(&next, sizeof next);) {
-      if (!killer.joinable()) killer = std::thread([&child, wait = random() % 30000] { usleep(wait), child.kill(); });
+      if (!killer.joinable() && !open.empty())
+        killer = std::thread([&child, wait = random() % 30000] { usleep(wait), child.kill(); });
       void *block = nullptr;
       const gpuarena_status status = gpuarena_import(pool, &next.handle, 0, &block, nullptr);
       if (status == GPUARENA_OK) open.emplace_back(block, next);
       else REFUSED(status, INVALID_POINTER, "stale"), ++refused;
     }
+    CHECK(killer.joinable());
     killer.join();
     for (const auto &[block, offered] : open) {
       CHECK(has_pattern(block, offered.size, offered.seed));
@@ -148,7 +150,7 @@ CASE(soak_exporters_are_killed_at_random_moments) {
     }
     expect_all_returned(pool, descriptors);
   }
-  CHECK_GE(right, 1u);
+  CHECK_GE(right, kills());
   std::printf("    %zu exporters killed: %zu imports right, %zu refused\n", kills(), right, refused);
 }
 

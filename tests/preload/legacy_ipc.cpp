@@ -85,6 +85,14 @@ class Importer {
   int socket_;
 };
 
+// Whether a page is mapped there. The driver may put memory of its own at an address that we have given up.
+bool is_mapped(CUdeviceptr address) {
+  CUmemGenericAllocationHandle page = 0;
+  if (UNHOOKED(cuMemRetainAllocationHandle)(&page, reinterpret_cast<void *>(address)) != CUDA_SUCCESS) return false;
+  CU(cuMemRelease(page));
+  return true;
+}
+
 CUdeviceptr allocate_linked(size_t size) {
   gpuarena_pool *pool = nullptr;
   void *block = nullptr;
@@ -218,9 +226,10 @@ CASE_WITH(OwnProcess, pages_ipc_calls_spoil_no_capture_and_imports_go_with_their
     CU(cuIpcCloseMemHandle(block));
     CU(cuStreamEndCapture(stream, &graph));
     block = accept(offer);
+    CHECK(is_mapped(block));
     CU(cuDevicePrimaryCtxReset(0));
     start();
-    CHECK_NE(cuMemGetAddressRange(nullptr, nullptr, block), CUDA_SUCCESS);
+    CHECK(!is_mapped(block));
     accept(offer);
   });
   start();
@@ -264,6 +273,7 @@ CASE(pages_of_an_import_that_was_closed_in_a_capture_go_when_memory_is_short) {
   CU(cuStreamBeginCapture(stream, CU_STREAM_CAPTURE_MODE_RELAXED));
   CU(cuIpcCloseMemHandle(imported));
   CU(cuStreamEndCapture(stream, &graph));
+  CHECK(is_mapped(imported));
   CHECK_EQ(cuMemAlloc(&refused, size_t{1} << 50), CUDA_ERROR_OUT_OF_MEMORY);
-  CHECK_NE(cuMemGetAddressRange(nullptr, nullptr, imported), CUDA_SUCCESS);
+  CHECK(!is_mapped(imported));
 }

@@ -18,7 +18,7 @@ void detach(Handle context) {
 
 void get_page(Handle *page, Address address) {
   require(find_extent(address) && find_extent(address)->page, invalid_value);
-  *page = find_extent(address)->page;
+  *page = retain_page(find_extent(address)->page);
 }
 
 // Mapped pages refuse SYNC_MEMOPS.

@@ -189,6 +189,7 @@ void import_allocation(Address *start, const SharedAllocation *shared);
 void reserve(Address *start, size_t size, size_t alignment);
 void unreserve(Address start, size_t size);
 void create_page(Handle *page, size_t size, int device);
+Handle retain_page(Handle page);
 void release_page(Handle page);
 void export_page(int *descriptor, Handle page);
 void import_page(Handle *page, uintptr_t descriptor);

@@ -270,6 +270,11 @@ void create_page(Handle *page, size_t size, int device) {
   pieces[ *page = 2 * ++last_id + 1] = piece;
 }
 
+Handle retain_page(Handle page) {
+  ++pieces.at(page).references;
+  return page;
+}
+
 void release_page(Handle page) {
   require(pieces.count(page), invalid_value);
   let_go(page);
