@@ -19,11 +19,18 @@ cdef str PACKAGE = os.path.dirname(__file__) + os.sep
 # Maps a place in some code to its frame, and to the code, which keeps its id from being reused.
 cdef dict known_frames = {}
 
+cdef struct Place:
+    void *code
+    long instruction
+    uintptr_t frame
 
-cdef uintptr_t interned(frame) except? 0:
+# The latest answers of that map, since a look-up there costs more than all the rest of a walk.
+cdef Place[4093] recent
+
+
+cdef uintptr_t interned(frame, code, instruction) except? 0:
     """Returns 0 for this package's own frames."""
-    code = frame.f_code
-    place = id(code), frame.f_lasti
+    place = id(code), instruction
     known = known_frames.get(place)
     if known is None:
         function, file = [text.encode("utf8", "backslashreplace") for text in (code.co_name, code.co_filename)]
@@ -33,12 +40,21 @@ cdef uintptr_t interned(frame) except? 0:
     return known[0]
 
 
+cdef uintptr_t frame_for(frame) except? 0:
+    code = frame.f_code
+    cdef long instruction = frame.f_lasti
+    cdef Place *place = &recent[(<uintptr_t><void *>code + <uintptr_t>instruction) % 4093]
+    if place.code != <void *>code or place.instruction != instruction:
+        place[0] = Place(<void *>code, instruction, interned(frame, code, instruction))
+    return place.frame
+
+
 cdef size_t walk_stack(const gpuarena_frame **frames, size_t capacity) noexcept with gil:
     cdef size_t count = 0
     cdef void *innermost = PyEval_GetFrame()
     frame = <object>innermost if innermost else None
     while frame is not None and count < capacity:
-        frames[count] = <const gpuarena_frame *>interned(frame)
+        frames[count] = <const gpuarena_frame *>frame_for(frame)
         count += frames[count] != NULL
         frame = frame.f_back
     return count

@@ -1,5 +1,6 @@
 """CuPy and Numba on gpuarena, alone and beside PyTorch. See on_gpu.py."""
 
+import gc
 import multiprocessing
 import sys
 import unittest
@@ -103,6 +104,7 @@ def case_numba_kernels_on_two_streams(ours):
     if ours:
         assert numba.cuda.current_context().get_memory_info() == (4 * GIB - live(), 4 * GIB) and live() > 100 * MIB
         del values, results
+        gc.collect()
         assert live() == 0
     return {"sums": sums}
 

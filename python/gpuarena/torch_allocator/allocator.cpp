@@ -349,7 +349,7 @@ class Allocator final : public Sharing {
 
   // Libraries that retry with a smaller batch look for PyTorch's first words.
   [[noreturn]] static void throw_out_of_memory(size_t size, const std::string &refusal) {
-#if TORCH_RELEASE >= 207
+#if TORCH_RELEASE >= 208
     using c10::CachingAllocator::format_size;
 #endif
     C10_THROW_ERROR(OutOfMemoryError,
