@@ -16,7 +16,7 @@ pub(crate) mod sync;
 mod thread_key;
 mod types;
 
-pub use background::{spawn_background, spawn_detached};
+pub use background::{run_on_a_full_stack, spawn_background, spawn_detached};
 pub use callers::find_caller;
 pub use error::{Error, Result, Status};
 pub use options::{Backend, OPTIONS, OPTIONS_VARIABLE, Options, PageMode, Size};

@@ -140,7 +140,7 @@ impl Capture {
         static LAST_ID: AtomicU32 = AtomicU32::new(0);
         *self.named.get_or_init(|| {
             let text = match &self.frames {
-                Frames::Native(sites) => symbols::frames_of(sites.iter().flatten().copied()).join("\n"),
+                Frames::Native(sites) => symbols::frames_of(sites).join("\n"),
                 Frames::Supplied(frames) => {
                     frames.iter().flatten().map(|frame| frame.0.as_str()).collect::<Vec<_>>().join("\n")
                 }

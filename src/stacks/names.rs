@@ -1,9 +1,11 @@
 //! How frames read, and which of them say nothing about the program.
 
-use cpp_demangle::{DemangleOptions, Symbol};
+use cpp_demangle::{DemangleOptions, ParseOptions, Symbol};
 
 /// Longer names and paths are cut, so that a stack stays a small cell of a trace.
 const LONGEST_PART: usize = 300;
+/// The demangler's own bound stops at 15 nested templates. This one takes under a MiB of stack.
+const MOST_RECURSIONS: u32 = 512;
 
 /// How the file names start of gpuarena, of the GPU runtimes and of the C runtime.
 const RUNTIME_LIBRARIES: &[&str] = &[
@@ -67,10 +69,12 @@ impl Function {
         }
         // The compiler names its copies and parts of a function as in `f.constprop.0` and `f.cold`.
         let symbol = symbol.split(['.', '@']).next().unwrap_or(symbol);
-        let options = DemangleOptions::new().no_params().no_return_type();
+        let parsing = ParseOptions::default().recursion_limit(MOST_RECURSIONS);
+        let options = DemangleOptions::new().no_params().no_return_type().recursion_limit(MOST_RECURSIONS);
         // A plain name such as `f` would demangle too, as a type.
-        let demangled =
-            symbol.starts_with("_Z").then(|| Symbol::new(symbol).ok()?.demangle_with_options(&options).ok());
+        let demangled = symbol
+            .starts_with("_Z")
+            .then(|| Symbol::new_with_options(symbol, &parsing).ok()?.demangle_with_options(&options).ok());
         let name = without_template_arguments(demangled.flatten().as_deref().unwrap_or(symbol));
         let is_hidden = name == "_start" || RUNTIME_FUNCTIONS.iter().any(|start| name.starts_with(start));
         Self { name, is_hidden }

@@ -15,6 +15,7 @@ use object::{Object, ObjectSection, SymbolMap, SymbolMapName};
 use super::modules::Module;
 use super::names::{Function, frame_text};
 use super::unwind::Site;
+use crate::base::run_on_a_full_stack;
 
 /// What is known of each module, by the address of its record.
 static KNOWN: Mutex<BTreeMap<usize, Known>> = Mutex::new(BTreeMap::new());
@@ -45,29 +46,35 @@ type Line<'a> = (&'a str, u32);
 type Stamp = (u64, i64, i64);
 
 /// Returns the frames to show for `sites`, which come innermost first.
-pub fn frames_of(sites: impl Iterator<Item = &'static Site>) -> Vec<String> {
-    let mut known = KNOWN.lock().unwrap_or_else(PoisonError::into_inner);
-    let (mut frames, mut is_inside) = (Vec::new(), true);
-    for site in sites {
-        let Known { tables, places } = known.entry(from_ref(site.module).addr()).or_insert_with(|| Known {
-            tables: without_panic(|| Tables::open(site.module)),
-            places: BTreeMap::new(),
-        });
-        let place = places.entry(site.address).or_insert_with(|| {
-            let offset = site.address.wrapping_sub(site.module.layout.bias) as u64;
-            let module = site.module.path.file_name().unwrap_or_default().to_string_lossy();
-            without_panic(|| tables.as_ref()?.place(offset, &module)).unwrap_or_else(|| Place {
-                frames: vec![frame_text(&format!("{offset:#x}"), &module, 0)],
-                is_hidden: false,
-            })
-        });
-        // Functions that were inlined into ours may be anybody's, so the innermost calls go whole.
-        is_inside &= place.is_hidden;
-        if !is_inside {
-            frames.extend_from_slice(&place.frames);
-        }
+pub fn frames_of(sites: &[Option<&'static Site>]) -> Vec<String> {
+    let known = &mut *KNOWN.lock().unwrap_or_else(PoisonError::into_inner);
+    let sites = || sites.iter().flatten();
+    if sites().any(|site| place_of(known, site).is_none()) {
+        // The demangler recurses, and takes over 100 KiB for a deep template.
+        run_on_a_full_stack(c"gpuarena-names", || sites().for_each(|site| look_up(known, site)));
     }
-    frames
+    // Functions that were inlined into ours may be anybody's, so the innermost calls go whole.
+    let places = sites().filter_map(|site| place_of(known, site)).skip_while(|place| place.is_hidden);
+    places.flat_map(|place| place.frames.iter().cloned()).collect()
+}
+
+fn place_of<'a>(known: &'a BTreeMap<usize, Known>, site: &Site) -> Option<&'a Place> {
+    known.get(&from_ref(site.module).addr())?.places.get(&site.address)
+}
+
+fn look_up(known: &mut BTreeMap<usize, Known>, site: &Site) {
+    let Known { tables, places } = known.entry(from_ref(site.module).addr()).or_insert_with(|| Known {
+        tables: without_panic(|| Tables::open(site.module)),
+        places: BTreeMap::new(),
+    });
+    places.entry(site.address).or_insert_with(|| {
+        let offset = site.address.wrapping_sub(site.module.layout.bias) as u64;
+        let module = site.module.path.file_name().unwrap_or_default().to_string_lossy();
+        without_panic(|| tables.as_ref()?.place(offset, &module)).unwrap_or_else(|| Place {
+            frames: vec![frame_text(&format!("{offset:#x}"), &module, 0)],
+            is_hidden: false,
+        })
+    });
 }
 
 /// A damaged file costs its names, and not the trace's writer or the report.

@@ -6,7 +6,8 @@
 use std::ptr::from_ref;
 
 use gimli::{
-    BaseAddresses, CfaRule, EhFrame, EhFrameHdr, NativeEndian, RegisterRule, UnwindContext, UnwindSection,
+    BaseAddresses, CfaRule, EhFrame, EhFrameHdr, Encoding, EndianSlice, Format, NativeEndian, Operation,
+    RegisterRule, UnwindContext, UnwindExpression, UnwindSection,
 };
 
 use super::interned::{Interned, mix};
@@ -29,12 +30,21 @@ pub struct Site {
 /// How to get from a frame to its caller's.
 #[derive(Clone, Copy)]
 struct Step {
-    /// The caller's stack pointer is this far above the frame pointer, or else above the stack pointer.
-    size: isize,
-    is_from_frame_pointer: bool,
+    /// These two give the caller's stack pointer.
+    base: Base,
+    offset: isize,
     /// Where these two are saved, from the caller's stack pointer.
     return_address: isize,
     frame_pointer: Option<isize>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Base {
+    StackPointer,
+    FramePointer,
+    /// GCC has aligned the stack anew, as it often does for AVX. The caller's stack pointer and frame pointer are then
+    /// both saved at offsets from the frame pointer.
+    Realigned,
 }
 
 /// Fills `sites` with the calls that led here, innermost first, and returns how many. Hidden modules are left out.
@@ -97,33 +107,60 @@ impl Step {
             EhFrame::cie_from_offset,
         );
         let row = row.ok()?;
-        let &CfaRule::RegisterAndOffset { register: base @ (STACK_POINTER | FRAME_POINTER), offset } =
-            row.cfa()
-        else {
-            return None;
+        let (base, offset) = match *row.cfa() {
+            CfaRule::RegisterAndOffset { register: STACK_POINTER, offset } => (Base::StackPointer, offset),
+            CfaRule::RegisterAndOffset { register: FRAME_POINTER, offset } => (Base::FramePointer, offset),
+            CfaRule::RegisterAndOffset { .. } => return None,
+            CfaRule::Expression(rule) => match operations_of(rule, &frames)?[..] {
+                [
+                    Operation::RegisterOffset { register: FRAME_POINTER, offset, .. },
+                    Operation::Deref { .. },
+                ] => (Base::Realigned, offset),
+                _ => return None,
+            },
         };
         let RegisterRule::Offset(return_address) = row.register(RETURN_ADDRESS)? else { return None };
-        let frame_pointer = match row.register(FRAME_POINTER) {
-            Some(RegisterRule::Offset(offset)) => Some(offset as isize),
-            None | Some(RegisterRule::SameValue) => None,
-            Some(_) => return None,
+        let frame_pointer = match (row.register(FRAME_POINTER), base == Base::Realigned) {
+            (None | Some(RegisterRule::SameValue), _) => None,
+            (Some(RegisterRule::Offset(offset)), false) => Some(offset as isize),
+            (Some(RegisterRule::Expression(rule)), true) => match operations_of(rule, &frames)?[..] {
+                [Operation::RegisterOffset { register: FRAME_POINTER, offset, .. }] => Some(offset as isize),
+                _ => return None,
+            },
+            _ => return None,
         };
-        let (size, is_from_frame_pointer) = (offset as isize, base == FRAME_POINTER);
-        Some(Self { size, is_from_frame_pointer, return_address: return_address as isize, frame_pointer })
+        Some(Self { base, offset: offset as isize, return_address: return_address as isize, frame_pointer })
     }
 
     /// # Safety
     /// `registers` must be those of a frame on this stack, at the address that the step was made for.
     #[inline(always)]
     unsafe fn take(self, registers: Registers) -> Option<Registers> {
-        let base = if self.is_from_frame_pointer { registers.frame } else { registers.stack };
-        let stack = base.wrapping_add_signed(self.size);
-        if !(1..=LARGEST_FRAME).contains(&stack.wrapping_sub(registers.stack)) {
-            return None;
-        }
+        let above = |address: usize| {
+            (1..=LARGEST_FRAME).contains(&address.wrapping_sub(registers.stack)).then_some(address)
+        };
         // SAFETY: the compiler's tables say that the frame has a word there.
-        let saved = |offset| unsafe { (stack.wrapping_add_signed(offset) as *const usize).read_unaligned() };
-        let frame = self.frame_pointer.map_or(registers.frame, saved);
-        Some(Registers { instruction: saved(self.return_address) & ADDRESS_MASK, stack, frame })
+        let saved = |base: usize, offset| unsafe {
+            (base.wrapping_add_signed(offset) as *const usize).read_unaligned()
+        };
+        let stack = above(match self.base {
+            Base::StackPointer => registers.stack.wrapping_add_signed(self.offset),
+            Base::FramePointer => registers.frame.wrapping_add_signed(self.offset),
+            Base::Realigned => saved(above(registers.frame)?, self.offset),
+        })?;
+        let origin = if self.base == Base::Realigned { registers.frame } else { stack };
+        let frame = self.frame_pointer.map_or(registers.frame, |offset| saved(origin, offset));
+        Some(Registers { instruction: saved(stack, self.return_address) & ADDRESS_MASK, stack, frame })
     }
+}
+
+type Table<'a> = EndianSlice<'a, NativeEndian>;
+
+fn operations_of<'a>(
+    rule: UnwindExpression<usize>,
+    frames: &EhFrame<Table<'a>>,
+) -> Option<Vec<Operation<Table<'a>>>> {
+    let encoding = Encoding { address_size: size_of::<usize>() as u8, format: Format::Dwarf32, version: 4 };
+    let mut operations = rule.get(frames).ok()?.operations(encoding);
+    std::iter::from_fn(|| operations.next().transpose()).collect::<Result<_, _>>().ok()
 }

@@ -2,6 +2,7 @@
 #include <alloca.h>
 #include <dlfcn.h>
 #include <link.h>
+#include <pthread.h>
 #include <ucontext.h>
 
 #include <algorithm>
@@ -19,6 +20,7 @@ namespace {
 
 gpuarena_pool *current_pool;
 int line_of_request, line_of_call;
+std::string message_of_thread;
 
 struct StackPool : TestPool {
   explicit StackPool(const std::string &more = "") : TestPool("call_stacks,limit=64MiB" + more) { current_pool = *this; }
@@ -38,6 +40,25 @@ struct StackPool : TestPool {
 [[gnu::noipa]] void descend(int depth) {
   static_cast<volatile char *>(alloca(1 + depth % 3 * 40))[0] = 0;
   AS_A_CALL(depth == 1 ? make_grid(512) : descend(depth - 1));
+}
+
+// With an aligned local as well, GCC aligns the stack anew, and its tables find the caller by an expression.
+[[gnu::noipa]] void realign(int depth) {
+  alignas(64) char vector[64];
+  asm volatile("" : : "r"(vector), "r"(alloca(depth)));
+  AS_A_CALL(depth == 1 ? descend(1) : realign(depth - 1));
+}
+
+// Its name nests as deeply as those of Thrust's functions.
+template <int Depth, class Inner = int>
+[[gnu::noipa]] void *nest(void *) {
+  if constexpr (Depth > 0) {
+    return nest<Depth - 1, std::allocator<Inner>>(nullptr);
+  } else {
+    make_grid(100 * MiB);
+    message_of_thread = gpuarena_last_error();
+    return nullptr;
+  }
 }
 
 std::string at(int line) { return "call_stacks.cpp:" + std::to_string(line) + ")"; }
@@ -128,6 +149,13 @@ CASE(a_deep_call_stack_keeps_its_innermost_frames) {
   CHECK_EQ(count(all_stacks(), "descend"), 127);
 }
 
+CASE(a_call_stack_goes_on_past_functions_that_align_the_stack) {
+  const StackPool pool;
+  realign(3);
+  CHECK_EQ(count(all_stacks(), "realign ("), 3);
+  CHECK_EQ(count(all_stacks(), "\nmain ("), 1);
+}
+
 CASE_WITH(OwnProcess, a_call_stack_ends_at_a_signal_handler_or_a_coroutine) {
   const StackPool pool;
   std::signal(SIGUSR1, [](int) { descend(2); });
@@ -140,6 +168,17 @@ CASE_WITH(OwnProcess, a_call_stack_ends_at_a_signal_handler_or_a_coroutine) {
   makecontext(&coroutine, [] { descend(3); }, 0);
   swapcontext(&caller, &coroutine);
   CHECK_EQ(count(all_stacks(), "descend"), 5);
+}
+
+CASE_WITH(OwnProcess, a_refusal_names_a_deep_template_on_a_thread_with_a_small_stack) {
+  const StackPool pool;
+  pool.allocate_and_free(512);
+  pthread_attr_t small;
+  pthread_t thread;
+  pthread_attr_init(&small);
+  if (pthread_attr_setstacksize(&small, 64 * KiB)) skip("threads here have larger stacks");
+  CHECK(!pthread_create(&thread, &small, nest<16>, nullptr) && !pthread_join(thread, nullptr));
+  expect_words(message_of_thread, {"::nest<> ("});
 }
 
 CASE(a_host_function_has_a_call_stack) {
