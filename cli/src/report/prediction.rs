@@ -101,8 +101,18 @@ impl Prediction {
         let pages = |bytes: u64| (bytes as usize).div_ceil(PAGE);
         // Later passes have other layouts than the first, so even what that held may be too little.
         let (low, mut high) = (pages(stats.peak_live_bytes), pages(stats.peak_held_bytes));
-        while high < 2 * low && completes(high)? == Some(false) {
-            high += high / 100 + 1;
+        while high < 2 * low {
+            match completes(high)? {
+                Some(true) => break,
+                Some(false) => high += high / 100 + 1,
+                None => {
+                    let low = Bytes(low * PAGE);
+                    notes.push(format!(
+                        "the search for the smallest limit ran out of time: it is at least {low}"
+                    ));
+                    return Ok(this);
+                }
+            }
         }
         let (low, high) = search(low, high, completes)?;
         if low < high {
