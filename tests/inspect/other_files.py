@@ -102,6 +102,35 @@ class OtherFiles(unittest.TestCase):
         self.assertIn("this is device 1", report["notes"][0])
         self.assertIn("(event 6): an allocation that failed", report["notes"][1])
 
+    def test_native_frames_are_shortened_or_left_out_and_a_python_frame_names_the_site(self):
+        mixed = [
+            ("c10::cuda::CUDACachingAllocator::Native::DeviceCachingAllocator::malloc(signed char)", "", 0),
+            ("??", "/opt/torch/lib/libc10_cuda.so", 273026),
+            ("c10::impl::wrap<c10::Fn<at::Tensor (long), &f>, void (*)(int)>::call(c10::Kernel*)", "/src/a.cpp", 17),
+            ("at::(anonymous namespace)::mul(int, void (*)(int))::{lambda()#1}::operator()() const", "", 0),
+            ("cublasCreate_v2", "/usr/lib/libcublas.so.13", 5775726),
+            ("_PyEval_EvalFrameDefault", "??", 0),
+            ("cfunction_call", "/usr/local/src/python/Objects/methodobject.c", 537),
+            ("method_vectorcall", "/usr/bin/python3.12", 6123790),
+            ("PyramidNet", "python3.py", 3),
+            ("__libc_start_main", "??", 0),
+            ("_start", "??", 0),
+            ("_start", "<eval_with_key>.1", 5),
+            ("<module>", "/usr/bin/train", 0),
+        ]
+        stack = [{"name": name, "filename": file, "line": line} for name, file, line in mixed]
+        report = self.report(pickle.dumps({"segments": [], "device_traces": [[event("alloc", 0, MIB, stack)]]}))
+        expected = [
+            "c10::impl::wrap<>::call (a.cpp)",
+            "at::(anonymous namespace)::mul(int, void (*)(int))::{lambda()#1}::operator() (??)",
+            "cublasCreate_v2 (libcublas.so.13)",
+            "PyramidNet (python3.py:3)",
+            "_start (<eval_with_key>.1:5)",
+            "<module> (/usr/bin/train)",
+        ]
+        self.assertEqual(report["frames"][1:], expected)
+        self.assertEqual(report["frames"][report["sites"][1]["name"]], "PyramidNet (python3.py:3)")
+
     def test_a_released_snapshot_opens_whole(self):
         for contents in [DUMP, DUMP.decode().encode("utf-16"), json.dumps(json.loads(DUMP), indent=8).encode()]:
             report = self.report(contents)
@@ -142,6 +171,7 @@ class OtherFiles(unittest.TestCase):
         for contents, cause in [
             (b"\x80\x04" + b"](" * 100_000, "nests more than 64 levels"),
             (b"\x80\x04" + b"]" * 100_000 + b"a" * 99_999 + b".", "nests more than 64 levels"),
+            (gzip.compress(b"\x80\x04" + b"]" * 15 * MIB), "piles up more than 100000 values"),
             (b'{"a": ' + b"[" * 1_000_000, "cut short"),
             (b'{"device_memory": ' + b"[" * 1_000_000, "the JSON is damaged"),
             (pickle.dumps({"segments": [{"address": 1, "blocks": blocks}] * 100_000}), "have the same blocks"),

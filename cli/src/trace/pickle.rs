@@ -13,6 +13,8 @@ use anyhow::{Context, Result, bail, ensure};
 const MOST_BYTES: u64 = u32::MAX as u64;
 /// A snapshot has six levels.
 const MOST_LEVELS: u8 = 64;
+/// Python puts a list's items into it a thousand at a time, so only a long tuple leaves more values waiting.
+const MOST_WAITING: usize = 100_000;
 /// The rest of a longer text or dict is not looked at, so that one which is shared costs little each time.
 const LONGEST_TEXT: u64 = 4096;
 const MOST_KEYS: usize = 64;
@@ -134,6 +136,10 @@ impl<R: Read> Machine<R> {
             }
             _ => return self.arrange(code, argument as usize).map(|()| None),
         };
+        ensure!(
+            self.stack.len() < MOST_WAITING,
+            "it piles up more than {MOST_WAITING} values, the limit for a pickle"
+        );
         self.stack.push(value);
         Ok(None)
     }

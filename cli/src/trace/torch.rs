@@ -18,11 +18,12 @@ use super::input::Format;
 use super::pickle::{Pickle, Value};
 use super::stacks::MOST_FRAMES;
 
-/// Parts of the names of the native frames that record a stack or belong to the allocator.
-const OWN_FUNCTIONS: [&str; 4] =
-    ["torch::unwind::", "CapturedTraceback::gather", "gather_with_cpp", "CUDACachingAllocator::"];
+/// Parts of the names of the native frames that record a stack, or belong to the allocator or the C library.
+const HIDDEN_FUNCTIONS: [&str; 5] =
+    ["torch::unwind::", "CapturedTraceback::gather", "gather_with_cpp", "CUDACachingAllocator::", "__libc_"];
 /// The folders of the interpreter's C source, whose work the Python frames already show.
 const INTERPRETER_FOLDERS: [&str; 4] = ["/Include/", "/Modules/", "/Objects/", "/Python/"];
+const NATIVE_EXTENSIONS: [&str; 9] = ["c", "cc", "cpp", "cu", "cuh", "h", "hpp", "S", "so"];
 
 struct Reader<'a> {
     pickle: &'a Pickle,
@@ -172,25 +173,30 @@ fn event_of(pickle: &Pickle, source: Value, number: u32) -> Result<Option<Event>
     Ok(Some(Event { row: Row { microseconds, ..row }, source }))
 }
 
+/// A native frame gets no line, so that a Python frame names the site. Its line is one of PyTorch's own, or an offset.
 fn text_of_frame(pickle: &Pickle, frame: Value) -> Option<String> {
     let (name, file) = (pickle.text_at(frame, "name"), pickle.text_at(frame, "filename"));
     let line = pickle.number_at(frame, "line").and_then(|line| line.try_into().ok()).unwrap_or(0);
-    let is_interpreter = match line {
-        0 => name.trim_start_matches('_').starts_with("Py"),
-        _ => {
-            (file.ends_with(".c") || file.ends_with(".h"))
-                && INTERPRETER_FOLDERS.iter().any(|part| file.contains(part))
-        }
-    };
-    if name.is_empty() || is_interpreter || OWN_FUNCTIONS.iter().any(|part| name.contains(part)) {
+    if matches!(&*name, "" | "??") {
         return None;
     }
-    let name = if name.contains("::") {
-        without_parameters(&without_template_arguments(&name)).into()
-    } else {
-        name.into_owned()
-    };
-    Some(frame_text(&name, if file.is_empty() { "??" } else { &file }, line))
+    let file_name = file.rsplit(['/', '\\']).next().unwrap_or_default();
+    let extension = file_name.rsplit('.').find(|part| part.parse::<u32>().is_err()).unwrap_or_default();
+    let is_in_python = matches!(extension, "python" | "python3") || file_name.starts_with("libpython");
+    if (line != 0 || name.starts_with('<'))
+        && !is_in_python
+        && !NATIVE_EXTENSIONS.contains(&extension)
+        && !name.contains("::")
+    {
+        return Some(frame_text(&name, &file, line));
+    }
+    let is_hidden = is_in_python
+        || name.trim_start_matches('_').starts_with("Py")
+        || INTERPRETER_FOLDERS.iter().any(|part| file.contains(part))
+        || name == "_start"
+        || HIDDEN_FUNCTIONS.iter().any(|part| name.contains(part));
+    let file = if file_name.is_empty() { "??" } else { file_name };
+    (!is_hidden).then(|| frame_text(without_parameters(&without_template_arguments(&name)), file, 0))
 }
 
 /// Cuts a C++ name at the parenthesis that its last one closes.
