@@ -139,7 +139,6 @@ CASE_WITH(Alone, o2_held_bytes_stop_growing_while_the_host_runs_ahead) {
   CUDA(cudaEventDestroy(started));
   std::printf("  %zu of 1000 frames were queued whole before the GPU began them\n", ahead);
   CHECK_GE(ahead, 1u);
-  // Steady growth would add a third or more in every quarter of the run. Sizes that vary add a little, and a GPU that
-  // stalls for 10 ms, as a shared one does, adds a step.
-  CHECK_LE(std::min({100 * held[1] / held[0], 100 * held[2] / held[1], 100 * held[3] / held[2]}), 112u);
+  // Steady growth would double it, and sizes that vary may add a little.
+  CHECK_LE(held[3], held[1] + held[1] / 8);
 }
