@@ -22,7 +22,7 @@ pub use status::*;
 
 /// The version of this header. `gpuarena_version` gives that of the library, which may be later.
 pub const GPUARENA_VERSION_MAJOR: u32 = 0;
-pub const GPUARENA_VERSION_MINOR: u32 = 1;
+pub const GPUARENA_VERSION_MINOR: u32 = 2;
 pub const GPUARENA_VERSION_PATCH: u32 = 0;
 
 /// In place of a stream: the block may be in use on any. `cbindgen.toml` has its C spelling.
