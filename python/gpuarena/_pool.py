@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import operator
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -69,7 +70,7 @@ class Pool:
 
         `stream` is one of PyTorch, CuPy, Numba or cuda.core, or a handle.
         """
-        if size < 0:
+        if (size := operator.index(size)) < 0:
             raise ValueError(f"the size {size} is negative")
         block = self._handle.allocate(min(size, NO_LIMIT), handle_of(stream), alignment, pinned)
         block.kept = stream

@@ -1,5 +1,6 @@
 """The package on the host backend, and `install` with stand-ins for the frameworks."""
 
+import ctypes
 import gc
 import os
 import signal
@@ -16,6 +17,11 @@ import gpuarena
 import numpy
 from gpuarena import _torch_build
 from support import MIB, check_planted_leaks, gpuarena_command, run, snippet
+
+
+def fill(array, byte):
+    """In NumPy 2.0, the last for Python 3.9, an array from DLPack is read-only."""
+    ctypes.memset(array.ctypes.data, byte, array.size)
 
 
 class InFolder(unittest.TestCase):
@@ -57,9 +63,10 @@ class Pools(InFolder):
     def test_an_array_keeps_its_buffer_and_its_pool(self):
         array = numpy.from_dlpack(gpuarena.Pool("backend=host").allocate(MIB))
         gc.collect()
-        array[:] = 3
+        fill(array, 3)
         self.assertEqual(array.sum(), 3 * MIB)
 
+    @unittest.skipIf(numpy.__version__.startswith("2.0."), "this NumPy takes only the old form")
     def test_both_forms_of_dlpack_free_the_block_whether_consumed_or_not(self):
         for version in None, (1, 0):
             capsule = self.pool.allocate(MIB).__dlpack__(max_version=version)
@@ -88,6 +95,7 @@ class Pools(InFolder):
             kept = self.pool.allocate(40 * MIB)
         self.assertRaisesRegex(MemoryError, '(?s)limit is 64 MiB.*"weights" 40 MiB', self.pool.allocate, 40 * MIB)
         self.assertRaises(gpuarena.OutOfMemoryError, self.pool.allocate, 1 << 70)
+        self.assertRaisesRegex(TypeError, "integer", self.pool.allocate, 1e6)
         self.assertRaisesRegex(ValueError, "negative", self.pool.allocate, -1)
         self.assertRaisesRegex(gpuarena.Error, "power of two", self.pool.allocate, 1, alignment=3)
         self.assertRaisesRegex(ValueError, "call_stack", self.pool.holders, "size")
@@ -133,7 +141,7 @@ class Pools(InFolder):
     def test_offloading_by_label_keeps_addresses_and_contents(self):
         with gpuarena.label("weights", movable=True):
             weights = numpy.from_dlpack(self.pool.allocate(16 * MIB))
-        weights[:] = 7
+        fill(weights, 7)
         self.pool.allocate(8 * MIB)
         with self.pool.offloaded("weights"):
             self.assertEqual(self.pool.stats().held_bytes, 0)
