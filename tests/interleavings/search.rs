@@ -64,9 +64,28 @@ fn the_index_shows_a_block_in_a_new_region_whole_or_not_at_all() {
         with_records(|blocks| {
             let pool = new_pool(blocks, 1);
             let search = || pool.index.live_at(START).map(|block| (block.size(), block.requested()));
-            let found = beside(blocks, |blocks| allocate(blocks, pool, START, 1), search);
+            let fill = |blocks: &Blocks| {
+                allocate(blocks, pool, START, 1);
+                pool.index.set_sealed(Span::at(START, PAGE), true);
+            };
+            let found = beside(blocks, fill, search);
             assert!(matches!(found, None | Some((MIB, 1))), "{found:?}");
             found.is_some()
+        })
+    });
+}
+
+/// Two older pools share a region, so a search there walks the list of all pools. The new one has a region to itself.
+#[test]
+fn a_new_pool_is_met_whole_or_not_at_all() {
+    explore_alone(|| {
+        with_records(|blocks| {
+            allocate(blocks, new_pool(blocks, 1), START, 1);
+            allocate(blocks, new_pool(blocks, 2), START + MIB, 2);
+            let make = |blocks: &Blocks| allocate(blocks, new_pool(blocks, 3), START + PAGE, 3);
+            let [new, old] = beside(blocks, make, || [START + PAGE, START].map(owner_of));
+            assert_eq!(old, Some(1));
+            new.is_some()
         })
     });
 }

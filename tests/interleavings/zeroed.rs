@@ -1,4 +1,4 @@
-//! Atomics for statics and zeroed memory, where loom's cannot lie. They hold nothing: the address of each one chooses
+//! Atomics for statics and zeroed memory, where loom's cannot lie. They hold no value: the address of each one chooses
 //! one of loom's, which is zero at the start of every order.
 
 use std::alloc::Layout;
@@ -19,6 +19,8 @@ struct Memory {
     unused: Vec<Rc<Word>>,
     words: HashMap<usize, Rc<Word>>,
     allocations: Vec<Allocation>,
+    /// Like `Allocation::zeroing`, for each atomic that `default` has made.
+    makings: Vec<Cell<()>>,
 }
 
 struct Allocation {
@@ -45,8 +47,8 @@ pub fn reset() {
 /// # Safety
 /// The size is not zero.
 pub unsafe fn alloc_zeroed(layout: Layout) -> *mut u8 {
-    // SAFETY: the caller's promise. The bytes are never read.
-    let start = unsafe { std::alloc::alloc(layout) };
+    // SAFETY: the caller's promise.
+    let start = unsafe { std::alloc::alloc_zeroed(layout) };
     MEMORY.with_borrow_mut(|memory| {
         memory.allocations.push(Allocation { start, layout, zeroing: Cell::new(()) })
     });
@@ -55,7 +57,7 @@ pub unsafe fn alloc_zeroed(layout: Layout) -> *mut u8 {
 
 fn word_at<T>(atomic: &T) -> Rc<Word> {
     let address = std::ptr::from_ref(atomic).addr();
-    MEMORY.with_borrow_mut(|Memory { unused, words, allocations }| {
+    MEMORY.with_borrow_mut(|Memory { unused, words, allocations, .. }| {
         let holds_it = |it: &&Allocation| address.wrapping_sub(it.start.addr()) < it.layout.size();
         allocations.iter().filter(holds_it).for_each(|allocation| allocation.zeroing.get());
         words.entry(address).or_insert_with(|| unused.pop().expect("raise MOST_WORDS")).clone()
@@ -64,15 +66,19 @@ fn word_at<T>(atomic: &T) -> Rc<Word> {
 
 macro_rules! integers {
     ($($name:ident: $type:ty),+) => {$(
-        pub struct $name(#[allow(dead_code)] MaybeUninit<std::sync::atomic::$name>);
+        /// It holds the number of its making, or zero.
+        pub struct $name($type);
 
         impl $name {
             pub const fn new(zero: $type) -> Self {
                 assert!(zero == 0);
-                Self(MaybeUninit::uninit())
+                Self(0)
             }
 
             pub fn load(&self, order: Ordering) -> $type {
+                if self.0 != 0 {
+                    MEMORY.with_borrow(|memory| memory.makings[self.0 as usize - 1].get());
+                }
                 word_at(self).load(order) as _
             }
 
@@ -91,7 +97,10 @@ macro_rules! integers {
 
         impl Default for $name {
             fn default() -> Self {
-                Self::new(0)
+                MEMORY.with_borrow_mut(|memory| {
+                    memory.makings.push(Cell::new(()));
+                    Self(memory.makings.len() as _)
+                })
             }
         }
     )+};
