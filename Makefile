@@ -6,10 +6,12 @@ JOBS ?= $(shell nproc)
 BUILD ?= build
 # PORTABLE=1 links against the oldest glibc that is supported, as `make package` does.
 PORTABLE ?=
+# The commit of the last release.
+RELEASED := 345710a
 MAKEFLAGS += --no-print-directory
 
 .PHONY: all help install demo configure programs check test tsan asan hosts mpi compat gpu-bundle package source-archive \
-	wheel python-compat header abi lint clean
+	wheel python-compat released aarch64 header abi lint clean
 .NOTPARALLEL:
 all:
 
@@ -18,6 +20,8 @@ include cmake/tools.mk
 # Two build trees, so that the product needs no CUDA toolkit. They share cargo's folder, so Rust is compiled once.
 PRODUCT := $(BUILD)/product
 TESTS := $(BUILD)/tests
+ARM := $(BUILD)/aarch64
+ON_ARM := cmake/on-aarch64 $(ARM_TOOLS)
 OLD_GLIBC := $(if $(PORTABLE),$(GLIBC_TOOL))
 CARGO_FOLDER := $(abspath $(or $(CARGO_TARGET_DIR),target))
 SETTINGS = -S . --log-level=WARNING -DCMAKE_BUILD_TYPE=Release -DCMAKE_INSTALL_LIBDIR=lib \
@@ -76,7 +80,20 @@ python-compat: $(TORCH_TOOLS)  ## run the allocator under each PyTorch's c10, an
 	tests/python/wheel $(NEW_CMAKE) . $(PIP_SETTINGS)
 	tests/python/wheel $(NEW_CMAKE) 'git+file://$(CURDIR)' $(PIP_SETTINGS)
 
-compat: hosts tsan asan mpi python-compat  ## the checks that are too slow for CI, or download too much
+released: all $(NEW_CMAKE_TOOL) $(CUDA_TOOL) $(TOOLS)/rmm-26.10  ## the last release's programs, on this library and its headers
+	@rm -rf $(BUILD)/released/new
+	@$(CMAKE) --install $(PRODUCT) --prefix $(BUILD)/released/new >/dev/null
+	CMAKE_BUILD_PARALLEL_LEVEL=$(JOBS) \
+		tests/packaging/released/run $(RELEASED) $(BUILD)/released $(NEW_CMAKE) $(NVCC) $(TOOLS)/rmm-26.10
+
+aarch64: $(ARM_TOOLS)  ## build/aarch64/gpuarena-VERSION-linux-aarch64.tar.gz, cross-built and tested under qemu-user
+	$(ON_ARM) $(MAKE) all check BUILD=$(ARM) 'CARGO_TARGET_DIR=$(CARGO_FOLDER)/aarch64' PORTABLE= TARGETS=emulated ONLY=^emulated
+	@rm -f $(ARM)/gpuarena-*-linux-*.tar.gz
+	@$(ON_ARM) $(CPACK) --config $(ARM)/product/CPackConfig.cmake -B '$(abspath $(ARM))'
+	CC=aarch64-conda-linux-gnu-gcc $(ON_ARM) \
+		tests/packaging/old-glibc $(ARM)/gpuarena-*-linux-*.tar.gz $(ARM_GCC_TOOL) $(OLDEST_GLIBC)
+
+compat: released aarch64 hosts tsan asan mpi python-compat  ## the checks that are too slow for CI, or download too much
 
 gpu-bundle: configure  ## gpu-bundle/, to run the GPU tests and benchmarks elsewhere; TRACES=DIR adds traces
 	@$(NEW_CMAKE) --build $(TESTS) -j $(JOBS) --target gpu_bundle

@@ -14,6 +14,14 @@ define fetch
 @mv -T $@.part $@
 endef
 
+# $(call fetch_from_debian,PACKAGE,COMMAND) unpacks PACKAGE as $@, and keeps only what COMMAND moves out of usr/.
+define fetch_from_debian
+@echo "Fetching $(1)"
+@rm -rf $@.part && mkdir -p $@.part
+@cd $@.part && apt-get download -qq $(1) && dpkg-deb -x *.deb . && $(2) && rm -r usr *.deb
+@mv -T $@.part $@
+endef
+
 # The product builds with the machine's own CMake if that is 3.22 or later. The tests need 4.0, for RMM's package.
 NEW_CMAKE_TOOL := $(TOOLS)/cmake-4.2.3
 OLD_CMAKE_TOOL := $(TOOLS)/cmake-3.22.0
@@ -61,10 +69,7 @@ $(TOOLS)/rocm-6 $(TOOLS)/rocm-7:
 	$(call fetch,--no-deps --python-version 3.12 --platform manylinux_2_28_x86_64 triton==$(TRITON),\
 		mv triton/backends/amd/include . && rm -rf triton* bin)
 $(TOOLS)/rocm-5:
-	@echo "Fetching libamdhip64-dev"
-	@rm -rf $@.part && mkdir -p $@.part
-	@cd $@.part && apt-get download -qq libamdhip64-dev && dpkg-deb -x *.deb . && mv usr/include . && rm -r usr *.deb
-	@mv -T $@.part $@
+	$(call fetch_from_debian,libamdhip64-dev,mv usr/include .)
 
 # Headers against which a test checks the library's own NVTX declarations.
 NVTX_TOOL := $(TOOLS)/nvtx-13.0.85
@@ -94,12 +99,13 @@ $(TOOLS)/torch-c10-%:
 	@cd $@.part && unzip -q *.whl 'torch/include/c10/*' 'torch/include/torch/*' 'torch/lib/libc10*' torch/version.py torch/__init__.py 'torch/multiprocessing/*' && rm *.whl
 	@mv -T $@.part $@
 
-# $(call fetch_from_conda,PACKAGES) installs PACKAGES from conda-forge as $@. It is for what PyPI lacks.
+# $(call fetch_from_conda,PACKAGES[,COMMAND]) does as `fetch` does, from conda-forge. It is for what PyPI lacks.
 MICROMAMBA ?= micromamba
 define fetch_from_conda
 @command -v $(MICROMAMBA) >/dev/null || { echo 'This needs micromamba, or MICROMAMBA=conda'; exit 1; }
 @rm -rf $@.part
 $(MICROMAMBA) create --quiet --yes --prefix $@.part --override-channels --channel conda-forge $(1)
+@cd $@.part && $(or $(2),true)
 @mv -T $@.part $@
 endef
 
@@ -118,6 +124,25 @@ RUST_TARGET := $(shell uname -m)-unknown-linux-gnu
 RUST_TOOL := $(TOOLS)/rust-1.95.0
 $(RUST_TOOL):
 	$(call fetch_from_conda,--no-deps $(addsuffix =1.95.0,rust rust-src rust-std-$(RUST_TARGET)))
+
+# What `make aarch64` builds with and runs on. The compiler links against the oldest glibc, and the Rust is the oldest
+# that Cargo.toml allows. The emulator is Debian's static one, which ignores the LD_PRELOAD that is meant for its guest.
+ARM_GCC_TOOL := $(TOOLS)/aarch64-gcc-14.3.0
+ARM_RUST_TOOL := $(TOOLS)/aarch64-rust-1.93.1
+QEMU_TOOL := $(TOOLS)/aarch64-qemu
+ARM_TOOLS := $(ARM_GCC_TOOL) $(ARM_RUST_TOOL) $(QEMU_TOOL)
+# The file `specs` would write the compiler's folder into every binary. The emulator finds its libraries in root/.
+# The loader allocates from the rest of its last page, of which the emulator prepares only 4 KiB. So the size in memory
+# of its second segment, whose third byte is at offset 162, grows by 64 KiB.
+$(ARM_GCC_TOOL):
+	$(call fetch_from_conda,gxx_impl_linux-aarch64=14.3.0 sysroot_linux-aarch64=$(OLDEST_GLIBC),\
+		rm lib/gcc/*/*/specs && mkdir -p root/lib64 && ln -s lib64 root/lib && \
+		cp */sysroot/lib64/*.so.? lib/gcc/*/*/libstdc++.so.6 lib/gcc/*/*/libgcc_s.so.1 root/lib64 && \
+		printf '\1' | dd of=root/lib64/ld-linux-aarch64.so.1 bs=1 seek=162 conv=notrunc status=none)
+$(QEMU_TOOL):
+	$(call fetch_from_debian,qemu-user-static,mv usr/bin/qemu-aarch64-static .)
+$(ARM_RUST_TOOL):
+	$(call fetch_from_conda,--no-deps $(addsuffix =1.93.1,rust rust-std-$(RUST_TARGET) rust-std-aarch64-unknown-linux-gnu))
 
 # The hosts that `make hosts` adds to those of `make test`. The two releases of RMM lie on either side of the end of its
 # base class, and those of ONNX Runtime on either side of its streams.

@@ -21,7 +21,7 @@ namespace {
 constexpr int skipped_status = 77;
 
 const char usage[] = R"([OPTION]... [PATTERN]...
-Runs the cases whose names match a PATTERN, such as 'trim*', or all of them.
+Runs the cases whose names match a PATTERN, such as 'trim*' or '!(soak*)', or all of them.
 
   --options TEXT    options for every pool, such as backend=cuda,pages=slabs
   --jobs N          processes at a time (1)
@@ -210,7 +210,7 @@ int main(int argc, char **argv) {
   }
   std::vector<Case> chosen;
   for (const Case &one : all_cases()) {
-    const auto matches = [&](const char *pattern) { return fnmatch(pattern, one.name, 0) == 0; };
+    const auto matches = [&](const char *pattern) { return fnmatch(pattern, one.name, FNM_EXTMATCH) == 0; };
     if (optind == argc || std::any_of(argv + optind, argv + argc, matches)) chosen.push_back(one);
   }
   if (chosen.empty()) {

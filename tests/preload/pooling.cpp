@@ -323,7 +323,8 @@ CASE(pooling_leaves_the_programs_own_pools_alone) {
 CASE(pooling_starts_larger_pinned_blocks_on_a_page) {
   start();
   allocate_pinned(1);
-  CHECK_EQ(reinterpret_cast<uintptr_t>(allocate_pinned(4 * KiB)) % (4 * KiB), 0u);
+  for (const size_t size : {4 * KiB, static_cast<size_t>(sysconf(_SC_PAGESIZE))})
+    CHECK_EQ(reinterpret_cast<uintptr_t>(allocate_pinned(size)) % size, 0u);
 }
 
 CASE(pages_with_a_fence_for_a_free_the_host_goes_on_and_the_block_waits) {
