@@ -5,6 +5,7 @@ use std::fmt;
 use super::holders::{amount, frames_in_brief};
 use super::{LiveBlock, Owner, describe_holders, stream_text};
 use crate::base::{Bytes, Location, Request};
+use crate::driver::PAGE;
 use crate::space::Usage;
 use crate::stacks::CallStack;
 
@@ -73,6 +74,8 @@ impl OutOfMemory<'_> {
         let (free, total) = self.free_and_total.unwrap_or((usize::MAX, usize::MAX));
         let (size, needed) = (self.request.size, live.saturating_add(self.request.size));
         let reachable = held.saturating_add(free.saturating_sub(self.headroom));
+        // The limit counts whole pages.
+        let least_limit = Bytes(needed.checked_next_multiple_of(PAGE).unwrap_or(needed));
         let others = total.saturating_sub(free).saturating_sub(held);
         if let Some(host) = self.host_too.filter(|_| size <= total) {
             let needed = Bytes(host.live_bytes.saturating_add(size));
@@ -82,12 +85,11 @@ impl OutOfMemory<'_> {
         } else if size > total {
             "The request is larger than the device: check how its size was computed".into()
         } else if needed > limit && limit < reachable && size > limit {
-            format!("Raise the option `{option}` to at least {}", Bytes(needed))
+            format!("Raise the option `{option}` to at least {least_limit}")
         } else if needed > limit && limit < reachable {
             format!(
-                "Free {}, or raise the option `{option}` to at least {}",
-                Bytes(needed - limit),
-                Bytes(needed)
+                "Free {}, or raise the option `{option}` to at least {least_limit}",
+                Bytes(needed - limit)
             )
         } else if needed > reachable {
             let (missing, others, headroom) =

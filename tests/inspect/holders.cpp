@@ -92,3 +92,10 @@ CASE(leaks_are_reported_at_destroy_only_on_request) {
   populate(TestPool("leak_report"), stream);
   log.expect_one({"38 MiB in 4 blocks", "never freed before the pool was destroyed", "\"weights\" 30 MiB", "FRAME1 8 MiB"});
 }
+
+CASE(the_limit_that_a_refusal_advises_is_enough) {
+  const TestPool pool("limit=8MiB");
+  void *block = nullptr;
+  REFUSED(gpuarena_allocate(pool, 8 * MiB + 1, nullptr, &block), OUT_OF_MEMORY, "to at least 10 MiB");
+  TestPool("limit=10MiB").allocate_and_free(8 * MiB + 1);
+}
