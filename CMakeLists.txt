@@ -39,11 +39,9 @@ if(GPUARENA_BUILD_TESTS)
   include(cmake/Testing.cmake)
 endif()
 
-if(GPUARENA_BUILD_COMMAND AND EXISTS "${PROJECT_SOURCE_DIR}/cli/Cargo.toml")
-  gpuarena_cargo_program(gpuarena_command PACKAGE gpuarena-cli PROGRAM gpuarena)
-endif()
-if(GPUARENA_BUILD_COMMAND AND EXISTS "${PROJECT_SOURCE_DIR}/preload/CMakeLists.txt")
+if(GPUARENA_BUILD_COMMAND)
   add_subdirectory(preload)
+  gpuarena_cargo_program(gpuarena_command PACKAGE gpuarena-cli PROGRAM gpuarena)
 endif()
 
 if(GPUARENA_INSTALL)

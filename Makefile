@@ -59,7 +59,10 @@ programs: configure  ## build the C, C++ and CUDA tests and benchmarks, or only 
 check: programs  ## run those tests, or only those that match ONLY=REGEX
 	@$(CTEST) --test-dir $(TESTS) --output-on-failure --no-tests=error -j $(JOBS) $(if $(ONLY),-R '$(ONLY)')
 
-test: check  ## every test that needs no GPU
+test:  ## every test that needs no GPU
+	@# The library's optimised link keeps only one core busy, so the Rust tests compile beside it.
+	@$(CARGO_TEST) --quiet --no-run & $(MAKE) programs; status=$$?; wait $$! && exit $$status
+	@$(MAKE) check
 	$(CARGO_TEST) --no-fail-fast
 
 tsan: $(RUST_TOOL)  ## the threaded Rust tests under ThreadSanitizer, or those whose names contain ONLY=TEXT

@@ -35,6 +35,15 @@ set(GPUARENA_SYSTEM_LIBRARIES pthread dl m rt util)
 # cargo alone knows what is stale, so it always runs. It does not inherit make's job slots, and warns if told of them.
 set(GPUARENA_RUN_CARGO "${CMAKE_COMMAND}" -E env --unset=MAKEFLAGS --unset=MFLAGS "${GPUARENA_CARGO}")
 
+# cargo locks its folder, and a target that waited for that lock would keep a job slot idle. So they take turns.
+function(gpuarena_take_turn target)
+  get_property(earlier GLOBAL PROPERTY GPUARENA_LAST_CARGO_TARGET)
+  if(earlier)
+    add_dependencies(${target} ${earlier})
+  endif()
+  set_property(GLOBAL PROPERTY GPUARENA_LAST_CARGO_TARGET ${target})
+endfunction()
+
 # gpuarena_cargo_archive(<target> PACKAGE <package>): the package's library as a static archive, for the two below.
 function(gpuarena_cargo_archive target)
   cmake_parse_arguments(PARSE_ARGV 1 arg "" PACKAGE "")
@@ -47,6 +56,7 @@ function(gpuarena_cargo_archive target)
     COMMAND "${CMAKE_COMMAND}" -E copy_if_different "${GPUARENA_CARGO_OUTPUT}/lib${crate}.a" "${archive}"
     BYPRODUCTS "${archive}" WORKING_DIRECTORY "${PROJECT_SOURCE_DIR}" USES_TERMINAL VERBATIM)
   set_target_properties(${target} PROPERTIES GPUARENA_ARCHIVE "${archive}")
+  gpuarena_take_turn(${target})
 endfunction()
 
 # gpuarena_shared_library(<target> ARCHIVE <archive target> VERSION_SCRIPT <file>)
@@ -93,6 +103,7 @@ function(gpuarena_cargo_program target)
       --package ${arg_PACKAGE} --bin ${arg_PROGRAM} -- ${link_flags}
     COMMAND "${CMAKE_COMMAND}" -E copy_if_different "${GPUARENA_CARGO_OUTPUT}/${arg_PROGRAM}" "${program}"
     BYPRODUCTS "${program}" WORKING_DIRECTORY "${PROJECT_SOURCE_DIR}" USES_TERMINAL VERBATIM)
+  gpuarena_take_turn(${target})
   if(GPUARENA_INSTALL)
     install(PROGRAMS "${program}" TYPE BIN COMPONENT runtime)
   endif()
