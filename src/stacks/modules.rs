@@ -66,7 +66,7 @@ impl Module {
             Path::new(OsStr::from_bytes(if name.is_empty() { started_as() } else { name }.to_bytes()));
         let path = if is_executable { std::env::current_exe() } else { std::path::absolute(given) };
         let path = path.unwrap_or(given.into());
-        let is_hidden = is_runtime_library(&path.file_name().unwrap_or_default().to_string_lossy());
+        let is_hidden = is_runtime_library(&path);
         Self { layout, name: name.into(), path, is_executable, head: *head, is_hidden }
     }
 

@@ -1,5 +1,7 @@
 //! How frames read, and which of them say nothing about the program.
 
+use std::path::Path;
+
 use cpp_demangle::{DemangleOptions, ParseOptions, Symbol};
 
 /// Longer names and paths are cut, so that a stack stays a small cell of a trace.
@@ -23,6 +25,7 @@ const RUNTIME_LIBRARIES: &[&str] = &[
     "ld-linux",
     "ld-2.",
 ];
+const PYTHON_MODULE: &str = "gpuarena/_native.abi3.so";
 /// How their functions start, which matters where they are linked statically or inlined from a header.
 const RUNTIME_FUNCTIONS: &[&str] = &[
     "gpuarena_",
@@ -99,8 +102,9 @@ pub fn without_template_arguments(name: &str) -> String {
     short
 }
 
-pub fn is_runtime_library(file_name: &str) -> bool {
-    RUNTIME_LIBRARIES.iter().any(|start| file_name.starts_with(start))
+pub fn is_runtime_library(path: &Path) -> bool {
+    let file_name = path.file_name().unwrap_or_default().to_string_lossy();
+    path.ends_with(PYTHON_MODULE) || RUNTIME_LIBRARIES.iter().any(|start| file_name.starts_with(start))
 }
 
 /// Returns `function (file:line)` as one line of text. A `line` of zero is left out.
@@ -117,7 +121,9 @@ pub fn frame_text(function: &str, file: &str, line: u32) -> String {
 /// allocation.
 pub fn is_library_frame(frame: &str) -> bool {
     let has_line = frame.trim_end_matches(')').trim_end_matches(|c: char| c.is_ascii_digit()).ends_with(':');
-    !has_line || LIBRARY_PATHS.iter().any(|part| frame.contains(part))
+    // PyTorch's backward pass has a thread with no Python frames, so its steps stand for the program.
+    let is_backward_step = frame.starts_with("torch::autograd::generated::") && frame.contains("::apply (");
+    !is_backward_step && (!has_line || LIBRARY_PATHS.iter().any(|part| frame.contains(part)))
 }
 
 #[cfg(test)]
@@ -152,5 +158,8 @@ mod tests {
         assert!(!is_library_frame("main (/home/a/main.cu:12)"));
         assert!(is_library_frame("cublasCreate_v2 (libcublas.so.13)"));
         assert!(is_library_frame("forward (/venv/lib/site-packages/torch/nn/linear.py:5)"));
+        assert!(!is_library_frame("torch::autograd::generated::AddmmBackward0::apply (libtorch_cpu.so)"));
+        assert!(is_runtime_library("/venv/gpuarena/_native.abi3.so".as_ref()));
+        assert!(!is_runtime_library("/venv/solver/_native.abi3.so".as_ref()));
     }
 }
