@@ -1,5 +1,7 @@
 // The render example: it loads its scene, and draws it a hundred times. No texture may go to the host, since the
 // other allocators have no fallback here, though Cycles has one of its own.
+#include <malloc.h>
+
 #include <numeric>
 
 #include "../../examples-cpp/cycles_render/scene.cuh"
@@ -38,6 +40,8 @@ Run render_on(std::shared_ptr<Device> device, int renders) {
 
 // Drawing allocates nothing, so once is enough under a limit.
 Run cycles_render(const std::string &allocator, size_t limit) {
+  // Otherwise glibc keeps the host's copies of the textures from run to run, or not, by where unrelated small blocks lie.
+  mallopt(M_MMAP_THRESHOLD, 1 << 20);
   const int renders = limit == 0 ? 100 : 1;
   if (allocator != "gpuarena") return render_on(std::make_shared<PlainDevice>(PlainDevice{device_memory_of(allocator, limit)}), renders);
   gpuarena::options settings("fallback=false");

@@ -143,7 +143,7 @@ class Entrant:
         self.limit = fits
         sys.stdout.write(f"{self.program}, {self.allocator}: completes in {fits} MiB\n")
         if self.allocator == PRELOAD:
-            # Like the others, this process must have loaded its kernels before it is timed.
+            # Like the others, this process must have loaded its kernels before it is timed. So it has no cold run.
             self.run(0)
 
     def measure(self) -> None:
@@ -183,7 +183,7 @@ def compare(names: list[str]) -> bool:
         for entrant in row:
             entrant.stop()
             times = " ".join(f"{milliseconds:.1f}" for milliseconds in entrant.times)
-            print(f"{name}, {entrant.allocator}:", entrant.failure or f"ms a run, from the cold one on: {times}")
+            print(f"{name}, {entrant.allocator}:", entrant.failure or f"ms a run: {times}")
         if len(digests := {digest for entrant in row for digest in entrant.digests}) > 1:
             print(f"{name}: the results differ:", *digests)
         if len(digests) > 1 or any(entrant.failure for entrant in row):
