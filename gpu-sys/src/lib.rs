@@ -29,6 +29,6 @@ pub use contexts::{Contexts, active_primary, within};
 pub use cuda::{Cuda, GetProcAddress, GetProcAddressV2};
 pub use entries::{Find, Names};
 pub use hip::Hip;
-pub use mpi::is_mpi_library;
+pub use mpi::{is_mpi_library, library_name};
 pub use sharing::Sharing;
 pub use types::*;

@@ -69,13 +69,24 @@ pub unsafe extern "C" fn look_beneath(handle: *mut c_void, name: *const c_char) 
     }
 }
 
-pub fn share_a_library(first: *const c_void, second: *const c_void) -> bool {
+fn library_of(address: *const c_void) -> Option<libc::Dl_info> {
     // SAFETY: zeros are a valid record, and `dladdr` takes any address.
-    let base = |address| unsafe {
+    unsafe {
         let mut library = std::mem::zeroed::<libc::Dl_info>();
-        (libc::dladdr(address, &mut library) != 0).then_some(library.dli_fbase)
-    };
+        (libc::dladdr(address, &mut library) != 0).then_some(library)
+    }
+}
+
+pub fn share_a_library(first: *const c_void, second: *const c_void) -> bool {
+    let base = |address| library_of(address).map(|library| library.dli_fbase);
     base(first).is_some_and(|first| Some(first) == base(second))
+}
+
+/// Whether `address` is in `libucm`, where UCX watches memory, or in one of its modules.
+pub fn is_in_ucx(address: *const c_void) -> bool {
+    // SAFETY: the loader's record names its library with a string.
+    let path = library_of(address).map(|library| unsafe { CStr::from_ptr(library.dli_fname) });
+    path.is_some_and(|path| gpuarena_gpu_sys::library_name(path.to_bytes()) == b"libucm")
 }
 
 /// Returns the driver's handle, or null if the program has not loaded it. We never load it and never close it.

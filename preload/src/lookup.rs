@@ -101,6 +101,9 @@ unsafe extern "C" fn route(handle: *mut c_void, name: *const c_char, caller: *co
         None => loader::next_dlsym(),
         // libgpuarena must not get our hooks, because they call it.
         Some(_) if loader::share_a_library(caller, pool::address_in_library()) => loader::look_beneath,
+        // UCX patches the functions that it finds, to learn which addresses are the GPU's. In our hooks it would miss
+        // the memory that pools take from the driver, and treat that as the host's.
+        Some(_) if loader::is_in_ucx(caller) => loader::look_beneath,
         Some(_) => look_up_hook,
     }
 }

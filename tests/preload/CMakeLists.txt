@@ -28,7 +28,7 @@ target_include_directories(preload_quota SYSTEM PRIVATE ${CUDAToolkit_INCLUDE_DI
 add_library(preload_constructor MODULE constructor.c)
 target_link_libraries(preload_constructor PRIVATE gpuarena_warnings)
 add_library(preload_ucm SHARED ucm.c)
-target_link_libraries(preload_ucm PRIVATE gpuarena_warnings)
+target_link_libraries(preload_ucm PRIVATE gpuarena_warnings dl)
 set_target_properties(preload_ucm PROPERTIES
   OUTPUT_NAME ucm SOVERSION 0 LIBRARY_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/standin/ucx")
 add_dependencies(preload_cases preload_constructor preload_ucm)

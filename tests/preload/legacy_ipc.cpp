@@ -236,6 +236,17 @@ CASE_WITH(OwnProcess, pages_ipc_calls_spoil_no_capture_and_imports_go_with_their
   importer.give(offer(allocate(KiB), KiB, 1));
 }
 
+CASE(pooling_lets_ucx_watch_the_drivers_own_calls_which_pools_make) {
+  start();
+  const auto find = reinterpret_cast<void (*)(const char *, void **)>(
+      dlsym(dlopen("standin/ucx/libucm.so.0", RTLD_NOW), "ucm_find"));
+  void *const driver = dlopen("libcuda.so.1", RTLD_NOW), *found = nullptr;
+  for (const char *name : {"cuMemAlloc_v2", "cuMemFree_v2", "cuMemMap"}) {
+    find(name, &found);
+    CHECK(found == glibc_dlsym(driver, name) && found != dlsym(driver, name));
+  }
+}
+
 CASE(pages_tell_ucx_of_the_free_of_an_exported_block) {
   start();
   const auto *unmapped = static_cast<size_t *>(dlsym(dlopen("standin/ucx/libucm.so.0", RTLD_NOW), "ucm_last_unmapped"));
