@@ -8,7 +8,10 @@ use std::ffi::c_int;
 use std::hash::BuildHasher;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
-use gpuarena_gpu_sys::{AccessDescriptor, Code, MemPoolProperties, ON_DEVICE, Outcome, PINNED, SUCCESS, ask};
+use gpuarena_gpu_sys::{
+    AccessDescriptor, Code, DECOMPRESSION_ALGORITHMS, FOR_DECOMPRESSION, MemPoolProperties, ON_DEVICE,
+    Outcome, PINNED, SUCCESS, ask,
+};
 use parking_lot::Mutex;
 use rustc_hash::FxBuildHasher;
 
@@ -181,6 +184,9 @@ fn lower_cap(device: c_int) {
 /// Notes a mempool that the driver has created. Memory that can be exported, or is of a special kind, is the driver's.
 pub fn created(handle: usize, properties: &MemPoolProperties) {
     let &MemPoolProperties { kind, handle_types, place, max_size, usage, .. } = properties;
+    // RMM asks for decompression on every device. Where there is no engine for it, that means nothing.
+    let can_decompress = || cuda::common().attribute(DECOMPRESSION_ALGORITHMS, place.id) != 0;
+    let usage = if usage == FOR_DECOMPRESSION && !can_decompress() { 0 } else { usage };
     let is_plain = (kind, place.kind, handle_types, usage) == (PINNED, ON_DEVICE, 0, 0);
     if process::enter() {
         KNOWN.lock().insert(handle, is_plain.then(|| MemPool::new(handle, place.id, max_size)));

@@ -70,11 +70,8 @@ CASE(pages_serve_warm_requests_that_name_mempools_in_turn_without_a_lock) {
     return UNHOOKED(cuDeviceGetMemPool)(mempool, device);
   });
   const CUcontext context = start();
-  CUmemPoolProps properties{};
-  properties.allocType = CU_MEM_ALLOCATION_TYPE_PINNED;
-  properties.location.type = CU_MEM_LOCATION_TYPE_DEVICE;
   CUmemoryPool mempools[32];
-  for (CUmemoryPool &mempool : mempools) CU(cuMemPoolCreate(&mempool, &properties));
+  for (CUmemoryPool &mempool : mempools) mempool = create_mempool();
   CUdeviceptr block = 0, other = 0;
   const auto use_each = [&] {
     for (const CUmemoryPool mempool : mempools) {
@@ -88,6 +85,22 @@ CASE(pages_serve_warm_requests_that_name_mempools_in_turn_without_a_lock) {
   use_each();
   may_answer.set_value();
   CU(cold.get());
+}
+
+CASE(pages_leave_a_mempool_for_decompression_only_to_a_device_that_can) {
+  static int algorithms;
+  replace("cuDeviceGetAttribute", +[](int *value, CUdevice_attribute attribute, CUdevice device) {
+    if (attribute == CU_DEVICE_ATTRIBUTE_MEM_DECOMPRESS_ALGORITHM_MASK) return *value = algorithms, CUDA_SUCCESS;
+    return UNHOOKED(cuDeviceGetAttribute)(value, attribute, device);
+  });
+  start();
+  CUmemPoolProps properties = plain_properties();
+  properties.usage = CU_MEM_POOL_CREATE_USAGE_HW_DECOMPRESS;
+  for (algorithms = 0; algorithms < 2; ++algorithms) {
+    CUdeviceptr block = 0;
+    CU(cuMemAllocFromPoolAsync(&block, KiB, create_mempool(properties), nullptr));
+    CHECK_EQ(pool_of(block) != nullptr, algorithms == 0);
+  }
 }
 
 CASE(pages_set_the_contexts_flags_for_mpi_only_once) {

@@ -84,6 +84,19 @@ inline CUstream make_stream() {
   return stream;
 }
 
+inline CUmemPoolProps plain_properties() {
+  CUmemPoolProps properties{};
+  properties.allocType = CU_MEM_ALLOCATION_TYPE_PINNED;
+  properties.location.type = CU_MEM_LOCATION_TYPE_DEVICE;
+  return properties;
+}
+
+inline CUmemoryPool create_mempool(const CUmemPoolProps &properties = plain_properties()) {
+  CUmemoryPool mempool = nullptr;
+  CU(cuMemPoolCreate(&mempool, &properties));
+  return mempool;
+}
+
 inline size_t free_bytes() {
   size_t free = 0, total = 0;
   CU(cuMemGetInfo(&free, &total));

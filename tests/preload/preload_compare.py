@@ -172,6 +172,7 @@ def replay():
             live = int(program.lines["bytes"]["live"]) / 2**20
             print(f"{trace.stem}, {stream}: {before:.0f} and {after:.0f}, {before / after:.1f}x", end="; ")
             print(f"{live:.0f}, {theirs:.0f} and {ours:.0f}", flush=True)
+            assert live <= ours < theirs
     # What the program is told that it holds must be what the pool holds.
     counted = Program(["preload_replay", str(traces[0]), "default"], POOLED)
     held = float(re.search(r"([\d.]+) MiB held", counted.summary(all_pooled=True))[1])
