@@ -33,7 +33,8 @@ class Allocator final : public Sharing {
   void init(int count) override {
     native->init(count);
     if (!devices.empty()) return;
-    for (int index = 0; index < count; ++index) devices.emplace_back(native, DeviceIndex(index));
+    for (int index = 0; index < count; ++index)
+      devices.push_back(std::make_unique<Device>(native, DeviceIndex(index)));
     native->attachAllocatorTraceTracker([this](const TraceEntry &entry) {
       if (entry.action_ == TraceEntry::ALLOC || entry.action_ == TraceEntry::FREE_REQUESTED)
         at(entry.device_).statistics.count({nullptr, entry.size_, entry.device_, nullptr},
@@ -217,7 +218,7 @@ class Allocator final : public Sharing {
   // Frees the shared tensors that other processes have let go, and the private pools that are out of use. Returns
   // whether that gave anything back.
   bool reclaim(DeviceIndex device) {
-    if (size_t(device) >= devices.size() || !devices[device].is_used) return false;
+    if (size_t(device) >= devices.size() || !at(device).is_used) return false;
     const auto in_use = [&] {
       return stats_of(device).live_bytes + native->getDeviceStats(device).reserved_bytes[all_sizes].current;
     };
@@ -225,7 +226,7 @@ class Allocator final : public Sharing {
     at(device).private_pools.forget_failed_captures();
     auto *callbacks = c10::FreeCudaMemoryCallbacksRegistry();
     for (const std::string &name : callbacks->Keys()) callbacks->Create(name)->Execute();
-    if (std::none_of(devices.begin(), devices.end(), [](auto &one) { return one.private_pools.any_is_capturing(); }))
+    if (std::none_of(devices.begin(), devices.end(), [](auto &one) { return one->private_pools.any_is_capturing(); }))
       unless_refused([&] { native->emptyCache(); });
     return in_use() < before;
   }
@@ -235,7 +236,7 @@ class Allocator final : public Sharing {
  private:
   const AllocateBlock allocate_block;
   const c10::DeleterFnPtr native_deleter;
-  std::deque<Device> devices;
+  std::vector<std::unique_ptr<Device>> devices;
   Blocks blocks;
   History history;
   std::mutex observers_mutex;
@@ -248,15 +249,21 @@ class Allocator final : public Sharing {
   void adopt(DataPtr &data) const { (void)data.compare_exchange_deleter(native_deleter, &deleter); }
 
   Device &at(DeviceIndex index) {
-    TORCH_CHECK(index >= 0 && size_t(index) < devices.size(), "Invalid device argument ", int(index),
-                ": did you call init?");
-    return devices[index];
+    if (size_t(index) >= devices.size()) refuse(index);
+    return *devices[index];
+  }
+
+  [[noreturn, gnu::noinline]] static void refuse(int index) {
+    C10_THROW_ERROR(Error, c10::str("Invalid device argument ", index, ": did you call init?"));
   }
 
   // Like `at`, for a call that may make the device's pool.
   Device &use(DeviceIndex index) {
-    Device &device = at(index);
-    if (device.is_used) return device;
+    if (!at(index).is_used) start_using(index);
+    return at(index);
+  }
+
+  [[gnu::noinline]] void start_using(DeviceIndex index) {
     {
       // Programs that go on to call the driver rely on the first tensor to make the device's context current.
       const c10::cuda::CUDAGuard on_device(index);
@@ -266,8 +273,7 @@ class Allocator final : public Sharing {
     join(index);
     // PYTORCH_ALLOC_CONF can set a fraction too.
     if (const double fraction = native->getMemoryFraction(index); fraction < 1) limit_to(fraction, index);
-    device.is_used = true;
-    return device;
+    at(index).is_used = true;
   }
 
   void limit_to(double fraction, DeviceIndex index) {

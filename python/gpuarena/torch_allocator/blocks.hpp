@@ -7,6 +7,7 @@
 #include <mutex>
 #include <optional>
 
+#include "brief_lock.hpp"
 #include "forwarding.hpp"
 
 namespace gpuarena::pytorch {
@@ -74,7 +75,7 @@ class Blocks {
 
  private:
   struct alignas(64) Shard {
-    std::mutex mutex;
+    BriefLock mutex;
     ska::flat_hash_map<const void *, Block> blocks;
   };
 

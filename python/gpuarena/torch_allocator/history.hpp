@@ -40,7 +40,10 @@ class History {
   }
 
   void record(TraceEntry::Action action, const Block &block, const std::string *annotation = nullptr) {
-    if (!is_on) return;
+    if (is_on) append(action, block, annotation);
+  }
+
+  [[gnu::noinline]] void append(TraceEntry::Action action, const Block &block, const std::string *annotation) {
     TraceEntry entry(action, block.device, reinterpret_cast<size_t>(block.ptr), block.size, block.stream,
 #if TORCH_RELEASE >= 208
                      PoolId{0, 0},

@@ -13,11 +13,13 @@ class Statistics {
   // Counts the allocation or the free of a block, which may be a private pool's. Returns the bytes now allocated.
   size_t count(const Block &block, bool is_new) {
     const std::lock_guard lock(mutex);
-    for (const size_t sizes : {all_sizes, block.is_large() ? large_sizes : small_sizes}) {
+    const auto count_under = [&, size = block.size, rounded = block.rounded()](size_t sizes) {
       change(own.allocation[sizes], 1, is_new);
-      change(own.allocated_bytes[sizes], block.rounded(), is_new);
-      change(own.requested_bytes[sizes], block.size, is_new);
-    }
+      change(own.allocated_bytes[sizes], rounded, is_new);
+      change(own.requested_bytes[sizes], size, is_new);
+    };
+    count_under(all_sizes);
+    count_under(block.is_large() ? large_sizes : small_sizes);
     return own.allocated_bytes[all_sizes].current;
   }
 
@@ -65,7 +67,7 @@ class Statistics {
   }
 
  private:
-  std::mutex mutex;
+  BriefLock mutex;
   DeviceStats own;
   std::atomic<int64_t> in_segments{0};
 
