@@ -1,5 +1,6 @@
 // What frees, closes, forks and deaths do to a shared block.
 #include <sched.h>
+#include <sys/mount.h>
 #include <signal.h>
 #include <sys/socket.h>
 #include <sys/wait.h>
@@ -173,17 +174,21 @@ CASE(an_importer_that_has_hung_up_holds_its_block_until_it_has_ended) {
 CASE(containers_that_cannot_see_each_others_processes_share_both_ways) {
   if (has_option("pages=slabs")) skip("the driver's own IPC decides that for slabs");
   const Child container([](const Channel &parent) {
-    const bool is_made = unshare(CLONE_NEWPID) == 0;
-    parent.send(is_made);
-    if (!is_made) return;
+    if (unshare(CLONE_NEWPID | CLONE_NEWNS) != 0 || mount(nullptr, "/", nullptr, MS_REC | MS_PRIVATE, nullptr) != 0)
+      return parent.send(false);
     Child([&](const Channel &) {
+      // A container has a /proc of its own, in which the driver looks for its process.
+      const bool is_made =
+          mount("proc", "/proc", "proc", 0, nullptr) == 0 && (!has_option("backend=cuda") || call_cuda("cuInit", 0u) == 0);
+      parent.send(is_made);
+      if (!is_made) return;
       const TestPool pool;
       OK(gpuarena_close_import(pool, accept(pool, parent.receive<Offer>())));
       parent.send(offer(pool, pool.allocate(size), size, 2));
       parent.wait();
     }).join();
   });
-  if (!container.receive<bool>()) skip("only root can make a namespace of process ids");
+  if (!container.receive<bool>()) skip("it needs root, and a driver that starts in a new container");
   const TestPool pool;
   container.send(offer(pool, pool.allocate(size), size, 1));
   OK(gpuarena_close_import(pool, accept(pool, container.receive<Offer>())));
