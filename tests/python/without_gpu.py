@@ -16,7 +16,7 @@ from unittest import mock
 import gpuarena
 import numpy
 from gpuarena import _torch_build
-from support import MIB, check_planted_leaks, gpuarena_command, run, snippet
+from support import HERE, MIB, check_planted_leaks, gpuarena_command, run, snippet
 
 
 def fill(array, byte):
@@ -46,6 +46,9 @@ class Pools(InFolder):
             printed = []
             exec(snippet(heading), {"gpuarena": gpuarena, "numpy": numpy, "print": printed.append})
         self.assertTrue(printed[0].startswith("<module> (<string>:3)"), printed)
+
+    def test_the_readme_has_the_snippet_that_is_run_below(self):
+        self.assertIn(f"```python\n{snippet('Python')}```", (HERE.parents[1] / "README.md").read_text())
 
     def test_a_buffer_frees_itself(self):
         buffer = self.pool.allocate(1000, alignment=4096)
