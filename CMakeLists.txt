@@ -53,10 +53,8 @@ if(SKBUILD_PROJECT_NAME STREQUAL gpuarena OR GPUARENA_BUILD_TESTS)
 endif()
 
 if(GPUARENA_BUILD_TESTS)
-  file(GLOB lists CONFIGURE_DEPENDS tests/*/CMakeLists.txt benches/CMakeLists.txt benches/*/CMakeLists.txt)
-  foreach(list IN LISTS lists)
-    cmake_path(GET list PARENT_PATH folder)
-    add_subdirectory("${folder}")
-  endforeach()
+  # Only the benchmarks repay the longer compile.
+  gpuarena_add_folders(-O2 benches/CMakeLists.txt benches/*/CMakeLists.txt)
+  gpuarena_add_folders(-O1 tests/*/CMakeLists.txt)
   gpuarena_finish_bundle()
 endif()

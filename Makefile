@@ -57,7 +57,8 @@ programs: configure  ## build the C, C++ and CUDA tests and benchmarks, or only 
 	@$(NEW_CMAKE) --build $(TESTS) -j $(JOBS) $(if $(TARGETS),--target $(TARGETS))
 
 check: programs  ## run those tests, or only those that match ONLY=REGEX
-	@$(CTEST) --test-dir $(TESTS) --output-on-failure --no-tests=error -j $(JOBS) $(if $(ONLY),-R '$(ONLY)')
+	@# Many tests spend their time waiting, so two run for each core.
+	@$(CTEST) --test-dir $(TESTS) --output-on-failure --no-tests=error -j $$((2 * $(JOBS))) $(if $(ONLY),-R '$(ONLY)')
 
 test:  ## every test that needs no GPU
 	@# The library's optimised link keeps only one core busy, so the Rust tests compile beside it.
