@@ -10,8 +10,8 @@ use crate::blocks::Blocks;
 use crate::driver::Identity;
 use crate::fence::{Fences, StreamKey};
 
-/// At least half of the entries stay empty, so a probe always ends.
-const ENTRIES: usize = (2 * MOST_ARENAS).next_power_of_two();
+/// At least a third of the entries stay empty, so a probe always ends. The table is built on the caller's stack.
+const ENTRIES: usize = (MOST_ARENAS / 2 * 3).next_power_of_two();
 const ENTRY_BITS: u32 = ENTRIES.ilog2();
 
 #[derive(Default)]

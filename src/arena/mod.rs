@@ -18,7 +18,7 @@ use crate::fit::{FAST_BIN_LIMIT, FastBins};
 use crate::heap::{Cache, Counters};
 
 /// The most arenas that a pool may have.
-const MOST_ARENAS: usize = 2048;
+const MOST_ARENAS: usize = 1280;
 /// An arena fences its frees again when they have grown its cache by this much, or by a quarter.
 const FENCE_STEP: usize = 2 * MIB;
 /// The fast bins may hold one in this many of the live bytes, and always `LEAST_UNMERGED` bytes.

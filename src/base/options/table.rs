@@ -70,8 +70,8 @@ options! {
         "The most idle memory that the pool keeps; the rest goes back to the driver. Device and pinned memory count apart, so it may keep this much of each.";
     trim_after: Option<Duration> = None, "never",
         "Give idle memory back once the pool has had no call for this long, as in `30s` or `500ms`. It is for a GPU that is shared.";
-    max_arenas: usize where 2..=2048 = 2048, "2048",
-        "The most streams that have an arena at once, from 2 to 2048. Past 128, the pool adds arenas only for streams that keep coming back.";
+    max_arenas: usize where 2..=1280 = 1280, "1280",
+        "The most streams that have an arena at once, from 2 to 1280. Past 128, the pool adds arenas only for streams that keep coming back.";
     max_unclean: Option<Size> = None, "no hard bound",
         "Freed bytes still waiting for the GPU past which the pool waits rather than grows, however long that takes.";
     pages: PageMode = PageMode::Auto, "auto",

@@ -49,7 +49,7 @@ fn nonsense_and_overflow_are_refused_with_the_cause() {
         ("backend=metal", "cuda, hip, host"),
         ("device=-1", "numbered from 0"),
         ("peers=1+x", "not a device"),
-        ("max_arenas=1", "from 2 to 2048"),
+        ("max_arenas=1", "from 2 to 1280"),
         ("free_waits=maybe", "true or false"),
     ] {
         assert!(refusal(text).contains(cause), "{text}: {}", refusal(text));
