@@ -32,7 +32,7 @@ PIP_SETTINGS = --config-settings cmake.define.GPUARENA_CARGO_PROFILE=$(PROFILE) 
 CARGO_TEST := cargo test --workspace --locked --features header
 
 help:  ## this list
-	@sed -n 's/^\([a-z-]*\):.*## \(.*\)/\1\t\2/p' Makefile | expand -t 16
+	@sed -n 's/^\([a-z0-9-]*\):.*## \(.*\)/\1\t\2/p' Makefile | expand -t 16
 
 all: $(CMAKE_TOOL) $(OLD_GLIBC)  ## build the libraries and the command
 	@$(CMAKE) $(SETTINGS) -B $(PRODUCT)

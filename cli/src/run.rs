@@ -100,8 +100,9 @@ fn start_in_python(command: &mut Command) -> Result<()> {
     // The wheel's package is the prefix, and a build tree holds the package.
     let folders = ["startup", "python/gpuarena/startup"].map(|folder| prefix.join(folder));
     let folder = folders.into_iter().find(|folder| folder.is_dir());
-    let folder =
-        folder.context("--python-frameworks needs the command that `pip install gpuarena` installs")?;
+    let folder = folder.context(
+        "--python-frameworks needs the command of the Python package: run `pip install .` in gpuarena's source",
+    )?;
     let others = env::var_os("PYTHONPATH").filter(|others| !others.is_empty());
     let path = env::join_paths([folder].into_iter().chain(others.iter().flat_map(env::split_paths)));
     command.env("PYTHONPATH", path.context("install gpuarena in a folder with no colon in its name")?);

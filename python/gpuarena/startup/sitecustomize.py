@@ -19,4 +19,4 @@ try:
 
     gpuarena.install()
 except ImportError as error:
-    print(f"gpuarena: {sys.executable} runs without it ({error}); run `pip install gpuarena` there", file=sys.stderr)
+    print(f"gpuarena: {sys.executable} runs without it ({error}); install the package there too", file=sys.stderr)
