@@ -126,24 +126,23 @@ pub(super) fn whole_pages_only(holes: Vec<Hole>) -> Vec<Hole> {
 
 /// Chooses runs that add up to `size` bytes, from the largest `holes` of the request's `zone` first. Pages map only
 /// whole, so the runs meet at page boundaries. Only the last run may end inside a page, and the first may start inside
-/// one if `may_start_inside`. If the holes are too small, it returns the bytes that are lacking.
+/// one, at a multiple of `start_inside` if that is given. If the holes are too small, it returns the bytes that are lacking.
 pub(super) fn choose_runs(
     mut holes: Vec<Hole>,
     zone: Zone,
     size: usize,
-    may_start_inside: bool,
+    start_inside: Option<usize>,
 ) -> Result<Vec<Span>, usize> {
     holes.sort_unstable_by_key(|hole| (hole.zone != zone, Reverse(hole.pages.size()), hole.span.start));
-    let head = |hole: &Hole| hole.pages.start - hole.span.start;
-    let with_long_head =
-        holes.iter().enumerate().filter(|(_, hole)| may_start_inside && head(hole) >= LONG_HEAD);
+    let earliest = |hole: &Hole| start_inside.map_or(hole.pages.start, |step| hole.span.start.align_up(step));
+    let head = |hole: &Hole| hole.pages.start - earliest(hole);
+    let with_long_head = holes.iter().enumerate().filter(|(_, hole)| head(hole) >= LONG_HEAD);
     if let Some((index, _)) = with_long_head.max_by_key(|(_, hole)| head(hole)) {
         holes[..=index].rotate_right(1);
     }
     let (mut runs, mut left) = (Vec::new(), size);
     for (index, hole) in holes.iter().enumerate() {
-        let may_start_inside = may_start_inside && index == 0;
-        let start_of = |hole: &Hole| if may_start_inside { hole.span.start } else { hole.pages.start };
+        let start_of = |hole: &Hole| if index == 0 { earliest(hole) } else { hole.pages.start };
         let suffices = |hole: &&Hole| hole.span.end - start_of(hole) >= left;
         if suffices(&hole) {
             // The last run comes from the smallest hole that suffices, which leaves the larger ones for other requests.

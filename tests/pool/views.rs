@@ -450,3 +450,18 @@ fn a_large_program_that_repeats_itself_is_tight_with_room_and_warm_at_its_limit(
         assert!(usage.held_bytes < usage.peak_live_bytes / 97 * 100, "{usage:?}");
     }
 }
+
+/// The preload aligns large blocks so. Each view ends in the middle of a large page, where the next one must start.
+#[test]
+fn aligned_views_use_the_rest_of_a_large_page() {
+    let rig = Rig::on(
+        Machine::new(Config { device_bytes: 140 * GIB, ..Config::default() }),
+        "limit=140GiB,headroom=0",
+    );
+    let request = |size| rig.request(&Request { alignment: PAGE, ..Request::new(size, S) }).ok();
+    let fill = |size| std::iter::from_fn(|| request(size)).collect::<Vec<_>>();
+    let _odd = rig.allocate(MIB, S);
+    fill(100 * MIB).into_iter().step_by(2).for_each(|block| rig.free(block, S));
+    assert!(fill(250 * MIB).iter().all(|block| block.start.is_aligned(PAGE)));
+    assert!(rig.usage().live_bytes > 140 * GIB / 100 * 99, "{:?}", rig.usage());
+}

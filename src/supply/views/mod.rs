@@ -147,7 +147,7 @@ impl Views {
     /// Returns how many bytes of whole free pages the `allowed` zones lack for a new view.
     pub(super) fn shortfall(&self, need: Need, own: &mut Own, allowed: impl Fn(Zone) -> bool) -> usize {
         let holes = FreeBlocks::lock(own, &self.heap).holes(self.budget.table(), allowed, Vec::new());
-        choose_runs(holes, need.zone, need.size, may_start_inside(need)).err().unwrap_or(0)
+        choose_runs(holes, need.zone, need.size, start_inside(need)).err().unwrap_or(0)
     }
 
     /// Maps a view over free pages of the `allowed` zones, and returns a detached block in it. It extends a kept view
@@ -166,13 +166,13 @@ impl Views {
         let extension = self.longest_extendable(need, &free).and_then(|index| {
             let view = &self.views[index];
             let holes = free.holes(&table, &allowed, view.runs.iter().map(|run| run.span).collect());
-            let runs = choose_runs(holes, need.zone, need.size - view.usable.size(), false).ok()?;
+            let runs = choose_runs(holes, need.zone, need.size - view.usable.size(), None).ok()?;
             let added: usize = runs.iter().map(|&run| bytes_of(&table.pages_over(run))).sum();
             (view.usable.end + added <= view.reserved.end).then_some((Some(index), runs))
         });
         let fresh = || {
             let holes = has_room.then(|| free.holes(&table, &allowed, Vec::new()))?;
-            Some((None, choose_runs(holes, need.zone, need.size, may_start_inside(need)).ok()?))
+            Some((None, choose_runs(holes, need.zone, need.size, start_inside(need)).ok()?))
         };
         let Some((index, runs)) = extension.or_else(fresh) else { return Ok(None) };
         let mut front: Vec<Span> =
@@ -396,6 +396,8 @@ fn sealed_end(runs: &[Span], blocks: &Blocks) -> Option<Offer> {
     runs.last().map(|run| run.end).filter(|&end| blocks.index.is_inside_sealed_page(end)).map(Offer::Sealed)
 }
 
-fn may_start_inside(need: Need) -> bool {
-    need.alignment == BLOCK_ALIGNMENT
+/// Returns the step at which a new view may start inside a page. A view keeps an address's offset in its `PAGE`, and
+/// with it any alignment up to that.
+fn start_inside(need: Need) -> Option<usize> {
+    Some(need.alignment).filter(|&alignment| alignment <= PAGE)
 }

@@ -74,7 +74,7 @@ impl Views {
         let choose = |taken: &[Span], bytes| {
             let holes = whole_pages_only(free.holes(&table, |_| true, taken.to_vec()));
             let mut runs =
-                if bytes == 0 { Vec::new() } else { choose_runs(holes, block.zone(), bytes, false)? };
+                if bytes == 0 { Vec::new() } else { choose_runs(holes, block.zone(), bytes, None)? };
             runs.last_mut().into_iter().for_each(|last| last.end = table.page_before(last.end).end);
             Ok(runs)
         };
