@@ -1,7 +1,8 @@
 # The front door: fetches tools, then calls CMake, which calls cargo. `make help` lists the commands.
 
 PREFIX ?= /usr/local
-PROFILE ?= release
+# The optimised links take minutes, so `make test` does without them unless it is told otherwise.
+export PROFILE ?= $(if $(filter test,$(MAKECMDGOALS)),dev,release)
 JOBS ?= $(shell nproc)
 BUILD ?= build
 # PORTABLE=1 links against the oldest glibc that is supported, as `make package` does.
@@ -61,7 +62,7 @@ check: programs  ## run those tests, or only those that match ONLY=REGEX
 	@$(CTEST) --test-dir $(TESTS) --output-on-failure --no-tests=error -j $$((2 * $(JOBS))) $(if $(ONLY),-R '$(ONLY)')
 
 test:  ## every test that needs no GPU
-	@# The library's optimised link keeps only one core busy, so the Rust tests compile beside it.
+	@# Fetching and linking keep only one core busy, so the Rust tests compile beside them.
 	@$(CARGO_TEST) --quiet --no-run & $(MAKE) programs; status=$$?; wait $$! && exit $$status
 	@$(MAKE) check
 	$(CARGO_TEST) --no-fail-fast
