@@ -30,7 +30,7 @@ SETTINGS = -S . --log-level=WARNING -DCMAKE_BUILD_TYPE=Release -DCMAKE_INSTALL_L
 	-DGPUARENA_OLD_GLIBC=$(OLD_GLIBC) $(CMAKE_FLAGS)
 PIP_SETTINGS = --config-settings cmake.define.GPUARENA_CARGO_PROFILE=$(PROFILE) \
 	--config-settings 'cmake.define.GPUARENA_CARGO_TARGET_DIR=$(CARGO_FOLDER)'
-CARGO_TEST := cargo test --workspace --locked --features header
+CARGO_TEST := cargo test --workspace --locked
 
 help:  ## this list
 	@sed -n 's/^\([a-z0-9-]*\):.*## \(.*\)/\1\t\2/p' Makefile | expand -t 16
@@ -130,7 +130,7 @@ header:  ## regenerate gpuarena.h
 
 lint: $(LINT_TOOL)  ## formatting, clippy, ruff, mypy, and that gpuarena.h is current
 	cargo fmt --all --check
-	$(CARGO_TEST) --test header
+	$(CARGO_TEST) --features header --test header
 	$(LINT_TOOL)/bin/ruff check .
 	$(LINT_TOOL)/bin/ruff format --check .
 	git ls-files '*.py' ':!tests' | PYTHONPATH=$(LINT_TOOL) xargs -r $(PYTHON) -m mypy

@@ -23,13 +23,13 @@ header_test(rocm_5 "${GPUARENA_TOOLS}/rocm-5/include")
 header_test(rocm_6 "${GPUARENA_TOOLS}/rocm-6/include")
 header_test(rocm_7 "${GPUARENA_TOOLS}/rocm-7/include")
 
-# `capabilities` are those that the backend must report there. Naming the workspace and the feature shares the build with
+# `capabilities` are those that the backend must report there. Naming the workspace shares the build with
 # `make test`.
 function(standin_test name folder capabilities variables filter)
   set(folder "${PROJECT_BINARY_DIR}/standin/${folder}")
   ignored_tests(drivers.${name} "${folder}"
     "LD_LIBRARY_PATH='${folder}' GPUARENA_TEST_CAPABILITIES=${capabilities} ${variables}"
-    "--workspace --features header --test drivers -- ${filter}")
+    "--workspace --test drivers -- ${filter}")
 endfunction()
 
 standin_test(cuda cuda stream_ids,context_events,virtual_memory,host_pages "" "--skip hip::")
