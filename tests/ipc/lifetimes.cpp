@@ -1,7 +1,7 @@
 // What frees, closes, forks and deaths do to a shared block.
 #include <sched.h>
-#include <sys/mount.h>
 #include <signal.h>
+#include <sys/mount.h>
 #include <sys/socket.h>
 #include <sys/wait.h>
 #include <unistd.h>
@@ -28,6 +28,19 @@ void hold(const Channel &parent) {
     CHECK(has_pattern(block, next.size, next.seed));
     OK(gpuarena_close_import(pool, block));
   }
+}
+
+// Frees a block that `child` has imported. The pool must keep it until the child is killed, and no longer.
+void expect_held_until_killed(Child &child, const std::function<void()> &after_free = [] {}) {
+  const TestPool pool(limit_of(room));
+  void *block = pool.allocate(size);
+  child.send(offer(pool, block, size, 1));
+  child.wait();
+  pool.free(block);
+  after_free();
+  CHECK(!can_overwrite(pool, size));
+  child.kill();
+  CHECK(eventually([&] { return can_overwrite(pool, size); }));
 }
 
 // Offers one block, and runs `then` when told to.
@@ -139,14 +152,7 @@ CASE(a_killed_importer_lets_go_even_if_it_has_forked) {
     leave_a_fork(parent);
     pause();
   });
-  const TestPool pool(limit_of(room));
-  void *block = pool.allocate(size);
-  child.send(offer(pool, block, size, 1));
-  child.wait();
-  pool.free(block);
-  CHECK(!can_overwrite(pool, size));
-  child.kill();
-  CHECK(eventually([&] { return can_overwrite(pool, size); }));
+  expect_held_until_killed(child);
   child.signal();
 }
 
@@ -160,15 +166,7 @@ CASE(an_importer_that_has_hung_up_holds_its_block_until_it_has_ended) {
     parent.signal();
     pause();
   });
-  const TestPool pool(limit_of(room));
-  void *block = pool.allocate(size);
-  child.send(offer(pool, block, size, 1));
-  child.wait();
-  pool.free(block);
-  CHECK(eventually([] { return named_sockets() == 1; }));
-  CHECK(!can_overwrite(pool, size));
-  child.kill();
-  CHECK(eventually([&] { return can_overwrite(pool, size); }));
+  expect_held_until_killed(child, [] { CHECK(eventually([] { return named_sockets() == 1; })); });
 }
 
 CASE(containers_that_cannot_see_each_others_processes_share_both_ways) {
