@@ -9,7 +9,6 @@ gpuarena_test(cluster.advice "export LD_LIBRARY_PATH=$PWD/standin/cuda:$PWD/stan
 GPUARENA_OPTIONS=whole_blocks=false LD_PRELOAD=$PWD/lib/libgpuarena_preload.so cluster_advice 'under_the_preload*'")
 
 gpuarena_program(cluster_nccl nccl.cpp CUDA)
-target_compile_options(cluster_nccl PRIVATE -O1)
 
 # NCCL comes from the loader's path, or else from the package that PyTorch installs.
 set(nccl "NCCL_SOCKET_IFNAME=lo NCCL_NET=Socket NCCL_IB_DISABLE=1 NCCL_RAS_ENABLE=0 \
