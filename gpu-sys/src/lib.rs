@@ -19,7 +19,7 @@ mod constants;
 mod contexts;
 mod cuda;
 mod hip;
-mod mpi;
+mod libraries;
 mod sharing;
 mod types;
 
@@ -29,6 +29,6 @@ pub use contexts::{Contexts, active_primary, within};
 pub use cuda::{Cuda, GetProcAddress, GetProcAddressV2};
 pub use entries::{Find, Names};
 pub use hip::Hip;
-pub use mpi::{is_mpi_library, library_name};
+pub use libraries::{any_library, is_mpi_library, library_name};
 pub use sharing::Sharing;
 pub use types::*;

@@ -9,6 +9,8 @@ use std::ptr::null_mut;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU64};
 
+use gpuarena_gpu_sys::{any_library, is_mpi_library, library_name};
+
 pub type Dlsym = unsafe extern "C" fn(*mut c_void, *const c_char) -> *mut c_void;
 
 /// The oldest symbol version of `dlsym` on each architecture, which every later glibc keeps.
@@ -86,7 +88,7 @@ pub fn share_a_library(first: *const c_void, second: *const c_void) -> bool {
 pub fn is_in_ucx(address: *const c_void) -> bool {
     // SAFETY: the loader's record names its library with a string.
     let path = library_of(address).map(|library| unsafe { CStr::from_ptr(library.dli_fname) });
-    path.is_some_and(|path| gpuarena_gpu_sys::library_name(path.to_bytes()) == b"libucm")
+    path.is_some_and(|path| library_name(path.to_bytes()) == b"libucm")
 }
 
 /// Returns the driver's handle, or null if the program has not loaded it. We never load it and never close it.
@@ -114,16 +116,11 @@ pub fn note_lookup() {
 
 /// Whether an MPI or UCX library is loaded, or once was.
 pub fn has_mpi() -> bool {
-    unsafe extern "C" fn is_mpi(library: *mut libc::dl_phdr_info, _: usize, _: *mut c_void) -> c_int {
-        // SAFETY: the loader passes a valid record, whose name is a string, empty for the program.
-        gpuarena_gpu_sys::is_mpi_library(unsafe { CStr::from_ptr((*library).dlpi_name) }.to_bytes()).into()
-    }
     static FOUND: AtomicBool = AtomicBool::new(false);
     static SEARCHED_AT: AtomicU64 = AtomicU64::new(0);
     let lookups = LOOKUPS.load(Relaxed);
     if SEARCHED_AT.load(Acquire) != lookups {
-        // SAFETY: the callback ignores its data.
-        FOUND.fetch_or(unsafe { libc::dl_iterate_phdr(Some(is_mpi), null_mut()) } != 0, Relaxed);
+        FOUND.fetch_or(any_library(|path, _| is_mpi_library(path.to_bytes())), Relaxed);
         SEARCHED_AT.store(lookups, Release);
     }
     FOUND.load(Relaxed)

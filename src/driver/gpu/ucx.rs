@@ -3,9 +3,9 @@
 //! UCX keeps a block's IPC handle with its registration until it sees the block go. It watches for that inside the
 //! driver's own free, which a pool's free never reaches.
 
-use std::ffi::{CStr, CString, c_int, c_void};
+use std::ffi::CString;
 
-use gpuarena_gpu_sys::library_name;
+use gpuarena_gpu_sys::{any_library, library_name};
 use once_cell::sync::OnceCell;
 
 use super::lookup::{Loaded, Lookup};
@@ -30,16 +30,11 @@ pub fn look_for_ucx() {
 
 /// A Python wheel renames its copy, so the library cannot be opened by name. A module of it will do as well.
 fn path_of_ucm() -> Option<CString> {
-    unsafe extern "C" fn visit(library: *mut libc::dl_phdr_info, _: usize, found: *mut c_void) -> c_int {
-        // SAFETY: the loader passes a record whose name is a string, and the pointer that it was given.
-        let (path, found) =
-            unsafe { (CStr::from_ptr((*library).dlpi_name), &mut *found.cast::<Option<CString>>()) };
-        *found = (library_name(path.to_bytes()) == b"libucm").then(|| path.into());
-        found.is_some().into()
-    }
-    let mut found: Option<CString> = None;
-    // SAFETY: `visit` takes that type, and does not keep it.
-    unsafe { libc::dl_iterate_phdr(Some(visit), (&raw mut found).cast()) };
+    let mut found = None;
+    any_library(|path, _| {
+        found = (library_name(path.to_bytes()) == b"libucm").then(|| path.into());
+        found.is_some()
+    });
     found
 }
 
