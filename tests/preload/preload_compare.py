@@ -153,7 +153,8 @@ def async_clients():
 def shared_tensors():
     if not importlib.util.find_spec("torch"):
         sys.exit(SKIPPED)
-    compare({"torch.multiprocessing": (framework("torch_shared"), POOLED)})
+    command = framework("torch_shared")
+    compare({"torch.multiprocessing": (command, POOLED), "torch.multiprocessing, whole blocks": (command, WHOLE)})
 
 
 def replay():

@@ -143,15 +143,25 @@ def numba_step():
     return step
 
 
+def measure(name, step, numbers):
+    start = time.perf_counter()
+    results = [step(number) for number in numbers]
+    print(f"time\t{name}\t{(time.perf_counter() - start) / len(numbers) * 1e6}")
+    print(f"result\t{name}\t{hashlib.sha256(repr(results).encode()).hexdigest()[:16]}", flush=True)
+
+
 def main():
     step = globals()[f"{sys.argv[1]}_step"]()
-    results = [step(0), step(1)]
+    for number in range(2):
+        step(number)
     print("waiting\t\t", flush=True)
     input()
-    start = time.perf_counter()
-    results += [step(number) for number in range(ROUNDS)]
-    print(f"time\tstep\t{(time.perf_counter() - start) / ROUNDS * 1e6}")
-    print(f"result\tstep\t{hashlib.sha256(repr(results).encode()).hexdigest()[:16]}", flush=True)
+    measure("step", step, range(ROUNDS))
+    # The first steps of a program that pools its memory pay for the pool's growth.
+    if sys.argv[1].endswith("_async"):
+        for number in range(ROUNDS, 4 * ROUNDS):
+            step(number)
+        measure("later step", step, range(4 * ROUNDS, 5 * ROUNDS))
     for name, value in getattr(step, "statistics", dict)().items():
         print(f"bytes\t{name}\t{value}", flush=True)
 

@@ -16,7 +16,7 @@ int main() {
     report("bytes", name, std::to_string(bytes));
   };
   std::deque<rmm::device_buffer> buffers;
-  measure("buffers", 500, [&](int round) {
+  const auto step = [&](int round) {
     const size_t size = 256 * (1 + static_cast<size_t>(round) * 7919 % 100'000);
     buffers.emplace_back(size, stream, resource);
     MUST(cudaMemsetAsync(buffers.back().data(), round, size, stream.value()));
@@ -28,8 +28,12 @@ int main() {
     MUST(cudaMemcpyAsync(ends + 1, bytes + copy.size() - 1, 1, cudaMemcpyDeviceToHost, stream.value()));
     stream.synchronize();
     if (buffers.size() > 20) buffers.pop_front();
-    return mix(ends[0], ends[1]);
-  });
+    return mix(mix(0, ends[0]), ends[1]);
+  };
+  // No size comes twice. The first rounds pay for the pool's growth.
+  measure("round", 500, step);
+  for (int round = 501; round < 10'000; ++round) step(round);
+  measure("later round", 500, [&](int round) { return step(10'000 + round); });
   stream.synchronize();
   tell("used", cudaMemPoolAttrUsedMemCurrent);
   tell("peak used", cudaMemPoolAttrUsedMemHigh);
