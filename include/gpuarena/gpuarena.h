@@ -1113,10 +1113,10 @@ gpuarena_status gpuarena_preload_open(const char *options,
                                       struct gpuarena_pool **pool);
 
 /**
- * For the preload library: returns the device of the live block that includes `ptr`, if that is in a default pool which
- * the preload has not opened. Returns -1 otherwise.
+ * For the preload library: returns the device of the live block that includes `ptr`, if that is in a default pool.
+ * Returns -1 otherwise.
  */
-int gpuarena_preload_unopened_device(const void *ptr);
+int gpuarena_preload_default_device(const void *ptr);
 
 /**
  * For the preload library: undoes `gpuarena_preload_open`. If the context has ended, `count` live blocks may be named

@@ -95,9 +95,13 @@ pub fn allocate_pitched(
 
 /// Returns our live block that contains `address`, and its allocator.
 pub fn find_block(address: usize) -> Option<(&'static Allocator, Block)> {
-    if let Some(device) = pool::unopened_device(address).filter(|_| process::is_running()) {
-        open_default_pool(device);
-    }
+    ask_allocators(address).or_else(|| {
+        open_default_pool(pool::default_device(address).filter(|_| process::is_running())?);
+        ask_allocators(address)
+    })
+}
+
+fn ask_allocators(address: usize) -> Option<(&'static Allocator, Block)> {
     contexts::allocators().next()?;
     // One query can rule out every pool. But the pool that it finds may be the program's own, with its slabs in our
     // blocks, so each allocator is still asked.
@@ -106,6 +110,7 @@ pub fn find_block(address: usize) -> Option<(&'static Allocator, Block)> {
 }
 
 /// A program that links the library may never call `cudaMalloc`, and we answer for its default pool all the same.
+/// If another thread is opening it, this waits for that one.
 #[cold]
 fn open_default_pool(device: c_int) -> Option<&'static Allocator> {
     let (no_capture, primary) = (NoCapture::get()?, cuda::active_primary(device).ok()??);

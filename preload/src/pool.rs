@@ -62,7 +62,7 @@ unsafe extern "C" {
         options: &mut Options,
     ) -> Status;
     fn gpuarena_preload_open(text: *const c_char, is_primary: c_int, pool: &mut usize) -> Status;
-    safe fn gpuarena_preload_unopened_device(address: usize) -> c_int;
+    safe fn gpuarena_preload_default_device(address: usize) -> c_int;
     fn gpuarena_preload_close(pool: usize, survivors: *const usize, count: usize) -> Status;
     safe fn gpuarena_preload_free_survivor(address: usize) -> Status;
     fn gpuarena_preload_free(pool: usize, address: usize, waits: c_int) -> Status;
@@ -145,9 +145,9 @@ pub fn any_has_block(address: usize) -> bool {
     gpuarena_pool_of(address, &mut 0) == GPUARENA_OK
 }
 
-/// Returns the device of the block at `address`, if linked code has it from a default pool that we have not opened.
-pub fn unopened_device(address: usize) -> Option<c_int> {
-    Some(gpuarena_preload_unopened_device(address)).filter(|&device| device >= 0)
+/// Returns the device of the block at `address`, if that is in a default pool.
+pub fn default_device(address: usize) -> Option<c_int> {
+    Some(gpuarena_preload_default_device(address)).filter(|&device| device >= 0)
 }
 
 /// Whether the bytes are, or were before some damage, a handle from `Pool::export`.

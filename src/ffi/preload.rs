@@ -57,11 +57,11 @@ pub unsafe extern "C" fn gpuarena_preload_open(
     })
 }
 
-/// For the preload library: returns the device of the live block that includes `ptr`, if that is in a default pool which
-/// the preload has not opened. Returns -1 otherwise.
+/// For the preload library: returns the device of the live block that includes `ptr`, if that is in a default pool.
+/// Returns -1 otherwise.
 #[unsafe(no_mangle)]
-pub extern "C" fn gpuarena_preload_unopened_device(ptr: *const c_void) -> c_int {
-    process::preload::unopened_device(address(ptr)).unwrap_or(-1)
+pub extern "C" fn gpuarena_preload_default_device(ptr: *const c_void) -> c_int {
+    process::preload::default_device(address(ptr)).unwrap_or(-1)
 }
 
 /// For the preload library: undoes `gpuarena_preload_open`. If the context has ended, `count` live blocks may be named

@@ -1,7 +1,7 @@
 //! The pools that the preload uses, from a context's first allocation to its end, and the blocks that outlive them.
 
 use std::collections::BTreeMap;
-use std::sync::atomic::Ordering::{Acquire, Release};
+use std::sync::atomic::Ordering::Release;
 
 use parking_lot::Mutex;
 
@@ -30,10 +30,9 @@ pub fn open(options: Options, is_primary: bool) -> Result<&'static Handle> {
     Ok(handle)
 }
 
-/// Returns the device of the live block at `address`, if that is in a default pool that `open` may yet be given.
-pub fn unopened_device(address: Address) -> Option<i32> {
-    let owner =
-        pool_of(address)?.get().filter(|owner| owner.is_default() && !owner.is_attended.load(Acquire))?;
+/// Returns the device of the live block at `address`, if that is in a default pool on CUDA.
+pub fn default_device(address: Address) -> Option<i32> {
+    let owner = pool_of(address)?.get().filter(|owner| owner.is_default())?;
     let device = owner.pool.driver().device();
     (device.backend == "cuda").then_some(device.ordinal)
 }

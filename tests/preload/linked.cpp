@@ -1,4 +1,9 @@
 // A program that is preloaded and also links the library has one pool for each device.
+#include <atomic>
+#include <chrono>
+#include <future>
+#include <thread>
+
 #include "driver.hpp"
 
 using namespace driver;
@@ -97,4 +102,25 @@ CASE(pages_that_linked_code_freed_on_a_stream_do_not_spoil_a_capture_that_needs_
   CU(cuStreamBeginCapture(blocking, CU_STREAM_CAPTURE_MODE_RELAXED));
   CHECK_EQ(cuMemAlloc(&refused, size_t{1} << 50), CUDA_ERROR_OUT_OF_MEMORY);
   CU(cuStreamEndCapture(blocking, &graph));
+}
+
+// The first query opens the pool for the preload. The second thread's comes a little later in each round.
+CASE(pages_of_the_default_pool_are_known_to_a_thread_that_asks_while_another_opens_it) {
+  for (int round = 0; round < 200; ++round) {
+    const CUcontext context = start();
+    const auto block = reinterpret_cast<CUdeviceptr>(allocate_linked(KiB));
+    std::atomic<int> arrived{0};
+    const auto size_after = [&](std::chrono::nanoseconds delay) {
+      size_t size = 0;
+      CU(cuCtxSetCurrent(context));
+      for (++arrived; arrived < 2;) std::this_thread::yield();
+      for (const auto end = std::chrono::steady_clock::now() + delay; std::chrono::steady_clock::now() < end;) {}
+      CU(cuMemGetAddressRange(nullptr, &size, block));
+      return size;
+    };
+    auto late = std::async(std::launch::async, size_after, std::chrono::nanoseconds(10 * round * round));
+    CHECK_EQ(size_after({}), KiB);
+    CHECK_EQ(late.get(), KiB);
+    CU(cuDevicePrimaryCtxReset(0));
+  }
 }
