@@ -99,29 +99,14 @@ impl Prediction {
             Ok(Some(true))
         };
         let pages = |bytes: u64| (bytes as usize).div_ceil(PAGE);
-        // Later passes have other layouts than the first, so even what that held may be too little.
-        let (low, mut high) = (pages(stats.peak_live_bytes), pages(stats.peak_held_bytes));
-        while high < 2 * low {
-            match completes(high)? {
-                Some(true) => break,
-                Some(false) => high += high / 100 + 1,
-                None => {
-                    let low = Bytes(low * PAGE);
-                    notes.push(format!(
-                        "the search for the smallest limit ran out of time: it is at least {low}"
-                    ));
-                    return Ok(this);
-                }
-            }
+        let (low, high) = search(pages(stats.peak_live_bytes), pages(stats.peak_held_bytes), completes)?;
+        if high != Some(low) {
+            let low = Bytes(low * PAGE);
+            let bounds = high
+                .map_or(format!("at least {low}"), |high| format!("from {low} to {}", Bytes(high * PAGE)));
+            notes.push(format!("the search for the smallest limit ran out of time: it is {bounds}"));
         }
-        let (low, high) = search(low, high, completes)?;
-        if low < high {
-            let (low, high) = (Bytes(low * PAGE), Bytes(high * PAGE));
-            notes.push(format!(
-                "the search for the smallest limit ran out of time: it is from {low} to {high}"
-            ));
-        }
-        this.smallest_limit = Some(high * PAGE);
+        this.smallest_limit = high.map(|high| high * PAGE);
         Ok(this)
     }
 }
@@ -130,13 +115,21 @@ fn stretches(calls: &Range<usize>, stride: usize) -> impl Iterator<Item = Range<
     calls.clone().step_by(stride).map(move |at| at..calls.end.min(at + stride))
 }
 
-/// Narrows `low..=high`, where `high` completes, until they meet or `completes` has no answer. The result is
-/// mostly within 1% of `low`, so that is tried first.
+/// Narrows `low..=high` until they meet or `completes` has no answer. It returns a `high` only if that has completed.
 fn search(
     mut low: usize,
     mut high: usize,
     mut completes: impl FnMut(usize) -> Result<Option<bool>>,
-) -> Result<(usize, usize)> {
+) -> Result<(usize, Option<usize>)> {
+    // Later passes have other layouts than the first, so even what that held may be too little.
+    loop {
+        match completes(high)? {
+            Some(true) => break,
+            Some(false) => (low, high) = (high + 1, high + high / 100 + 1),
+            None => return Ok((low, None)),
+        }
+    }
+    // The result is mostly within 1% of `low`, so that is tried first.
     let mut step = low / 100 + 1;
     while low < high {
         let tried = (low + step).min(low.midpoint(high));
@@ -146,7 +139,7 @@ fn search(
             None => break,
         }
     }
-    Ok((low, high))
+    Ok((low, Some(high)))
 }
 
 #[cfg(test)]
@@ -155,14 +148,21 @@ mod tests {
 
     #[test]
     fn the_search_finds_the_first_limit_that_completes() {
-        for first in 1000..=1400 {
-            assert_eq!(search(1000, 1400, |pages| Ok(Some(pages >= first))).unwrap(), (first, first));
+        for (held, first) in
+            [1400, 2400].into_iter().flat_map(|held| (1000..=2500).map(move |first| (held, first)))
+        {
+            assert_eq!(search(1000, held, |pages| Ok(Some(pages >= first))).unwrap(), (first, Some(first)));
         }
     }
 
     #[test]
-    fn a_search_cut_short_keeps_a_limit_that_completes() {
-        let mut answers = [Some(false), None].into_iter();
-        assert_eq!(search(1000, 1400, |_| Ok(answers.next().unwrap())).unwrap(), (1012, 1400));
+    fn a_search_cut_short_gives_only_a_limit_that_has_completed() {
+        let after = |answers: &[bool]| {
+            let mut answers = answers.iter().copied();
+            search(1000, 1400, |_| Ok(answers.next())).unwrap()
+        };
+        assert_eq!(after(&[]), (1000, None));
+        assert_eq!(after(&[false]), (1401, None));
+        assert_eq!(after(&[true, false]), (1012, Some(1400)));
     }
 }
