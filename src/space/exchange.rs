@@ -18,7 +18,9 @@ const LONGEST_RUN: u32 = 4096;
 /// With room, it also ends when threads keep meeting at the cold lock. A request that meets another adds `MEETING` to
 /// the contention, and any other takes one off.
 const MEETING: u32 = 8;
-/// Growing because other streams are busy adds this. Streams that overlap fit better in arenas of their own.
+/// Growing because other streams are busy adds this. Streams that overlap then get warm in arenas of their own.
+/// Taking what those keep, without sharing, saves memory only at first: it scatters the free blocks, so the pool maps
+/// views on every pass and in the end holds more.
 const OVERLAP: u32 = 256;
 const MOST_CONTENTION: u32 = 1024;
 
@@ -31,13 +33,23 @@ pub(super) struct Exchange {
 }
 
 impl Exchange {
-    pub fn count_overlap(&mut self) {
-        self.add_contention(if self.is_on { OVERLAP } else { 0 });
+    /// Counts a request that has come as far as growth. While sharing is off, only these wear the contention off, so a
+    /// program that has stopped growing stays warm.
+    pub fn count_growth(&mut self, others_are_busy: bool) {
+        if !self.is_on {
+            self.relax();
+        } else if others_are_busy {
+            self.add_contention(OVERLAP);
+        }
+    }
+
+    fn relax(&mut self) {
+        self.contention = self.contention.saturating_sub(1);
     }
 
     fn add_contention(&mut self, amount: u32) {
         let sum = self.contention + amount;
-        self.contention = if amount > 0 && sum >= MOST_CONTENTION { 2 * MOST_CONTENTION } else { sum };
+        self.contention = if sum >= MOST_CONTENTION { 2 * MOST_CONTENTION } else { sum };
     }
 }
 
@@ -46,6 +58,11 @@ impl Attempt<'_, '_> {
     pub fn exchange(&mut self) -> Result<()> {
         if !self.cold.exchange.is_on || self.need.zone != Zone::LARGE {
             return Ok(());
+        }
+        if self.progress.met_another {
+            self.cold.exchange.add_contention(MEETING)
+        } else {
+            self.cold.exchange.relax()
         }
         let is_crowded = self.is_crowded();
         let (exchange, arena) = (&mut self.cold.exchange, self.home.map_or(0, |home| home.arena.number));
@@ -72,15 +89,10 @@ impl Attempt<'_, '_> {
         self.take_large_blocks().map(|()| true)
     }
 
-    /// Counts this request's contention, and returns whether threads meet so often that the pool should grow instead.
-    /// That takes long to wear off, because only requests that miss are counted while sharing is off.
-    fn is_crowded(&mut self) -> bool {
-        let (budget, exchange) = (&self.space.budget, &mut self.cold.exchange);
-        match self.progress.met_another {
-            true => exchange.add_contention(MEETING),
-            false => exchange.contention = exchange.contention.saturating_sub(1),
-        }
-        exchange.contention >= MOST_CONTENTION && budget.known_room() > budget.held() / 4
+    /// Returns whether threads meet, or streams overlap, so often that the pool should grow instead.
+    fn is_crowded(&self) -> bool {
+        let budget = &self.space.budget;
+        self.cold.exchange.contention >= MOST_CONTENTION && budget.known_room() > budget.held() / 4
     }
 
     /// Moves the clean large blocks of all arenas to the heap, and tells the arenas whether sharing is on.

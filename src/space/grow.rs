@@ -11,12 +11,12 @@ use crate::supply::{Growth, Source, Supply};
 impl Attempt<'_, '_> {
     /// With `reuse_idle`, the supply gives up clean idle memory elsewhere to make room.
     pub fn grow(&mut self, reuse_idle: bool) -> Result<Option<Step>> {
+        if !reuse_idle {
+            self.cold.exchange.count_growth(self.others_are_busy);
+        }
         let growth = match self.progress.refusal {
             // The layout of streams that overlap depends on timing, so they would map new views on every pass.
-            _ if !reuse_idle && self.others_are_busy => {
-                self.cold.exchange.count_overlap();
-                Growth::New
-            }
+            _ if !reuse_idle && self.others_are_busy => Growth::New,
             _ if !reuse_idle => Growth::Thrifty,
             None => Growth::Reusing,
             Some(_) => Growth::AfterRefusal,

@@ -4,6 +4,7 @@ mod boundary;
 mod captures;
 mod controls;
 mod errors;
+mod exchange;
 mod fallback;
 mod host_functions;
 mod large_pages;

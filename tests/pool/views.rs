@@ -209,29 +209,6 @@ fn a_program_that_repeats_itself_at_its_limit_soon_maps_nothing() {
 }
 
 #[test]
-fn streams_that_take_turns_share_their_memory() {
-    let rig = Rig::new("");
-    let streams = [(); 4].map(|()| rig.gpu.create_stream());
-    streams.into_iter().for_each(|stream| rig.pool().register_stream(stream).unwrap());
-    let round = || {
-        for stream in streams {
-            let blocks = [100 * MIB, 60 * MIB, 40 * MIB].map(|size| rig.busy(size, stream));
-            rig.gpu.finish_all();
-            blocks.into_iter().for_each(|block| rig.free(block, stream));
-        }
-        rig.gpu.mapping_calls()
-    };
-    let rounds = [(); 6].map(|()| round());
-    assert_eq!((rig.usage().peak_held_bytes, rounds[1]), (200 * MIB, rounds[5]));
-
-    // Once one stream is left, its calls are warm again.
-    (0..5000).for_each(|_| _ = rig.cycle(MIB, streams[0]));
-    let calls = rig.gpu.total_calls();
-    (0..100).for_each(|_| rig.free(rig.allocate(MIB, streams[0]), streams[0]));
-    assert_eq!(rig.gpu.total_calls(), calls);
-}
-
-#[test]
 fn holes_between_the_large_pages_of_a_whole_device_serve_larger_blocks() {
     for size in [100 * MIB, 101 * MIB + 512] {
         let rig = Rig::on(
@@ -245,25 +222,6 @@ fn holes_between_the_large_pages_of_a_whole_device_serve_larger_blocks() {
         let least = 80 * GIB / 100 * if size % PAGE == 0 { 99 } else { 98 };
         assert!(rig.usage().live_bytes > least, "{:?}", rig.usage());
     }
-}
-
-#[test]
-fn streams_that_overlap_grow_and_stop_mapping() {
-    let (rig, mut random) = (Rig::new(""), fastrand::Rng::with_seed(3));
-    let streams = [(); 4].map(|()| rig.gpu.create_stream());
-    streams.into_iter().for_each(|stream| rig.pool().register_stream(stream).unwrap());
-    let mut live = [None; 8];
-    for turn in 0..4000 {
-        let stream = streams[turn % 4];
-        live[turn % 8].take().into_iter().for_each(|block| rig.free(block, stream));
-        live[turn % 8] = Some(rig.busy(random.usize(MIB..32 * MIB), stream));
-        if turn % 400 == 399 {
-            rig.gpu.finish_all();
-        }
-    }
-    // Each page is mapped once at its own address.
-    let in_views = rig.gpu.calls(Call::Map) - rig.gpu.calls(Call::CreatePage);
-    assert!(in_views < 50 && rig.usage().held_bytes < 600 * MIB, "{in_views} in views: {:?}", rig.usage());
 }
 
 #[test]
@@ -335,37 +293,6 @@ fn views_leave_the_program_half_of_a_capped_address_space() {
     shell.arg(std::env::current_exe().unwrap()).arg(std::thread::current().name().unwrap());
     let text = String::from_utf8(shell.output().unwrap().stdout).unwrap();
     assert!(text.contains("ok. 1 passed"), "{text}");
-}
-
-/// Makes two registered streams share their large blocks, and returns one of them.
-fn start_sharing(rig: &Rig) -> Stream {
-    let streams = [(); 2].map(|()| rig.gpu.create_stream());
-    for stream in streams {
-        rig.pool().register_stream(stream).unwrap();
-    }
-    for stream in [streams, streams].concat() {
-        let blocks = [100 * MIB, 60 * MIB].map(|size| rig.busy(size, stream));
-        blocks.into_iter().for_each(|block| rig.free(block, stream));
-    }
-    let calls = rig.gpu.total_calls();
-    rig.cycle(MIB, streams[0]);
-    assert!(rig.gpu.total_calls() > calls, "the streams do not share");
-    streams[0]
-}
-
-#[test]
-fn blocks_that_streams_do_not_share_stay_warm() {
-    for request in [stacked(4 * MIB, S), Request::new(KIB, S)] {
-        let rig = Rig::new("");
-        let stream = start_sharing(&rig);
-        rig.pool().push_tag(Tag(1)).unwrap();
-        let round = || {
-            (0..200).for_each(|_| rig.free(rig.request(&Request { stream, ..request }).unwrap(), stream));
-            rig.gpu.total_calls()
-        };
-        let rounds = [(); 3].map(|()| round());
-        assert_eq!(rounds[1], rounds[2], "{request:?}");
-    }
 }
 
 #[test]
