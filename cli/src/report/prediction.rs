@@ -77,6 +77,7 @@ impl Prediction {
         this.peak_held = Some(stats.peak_held_bytes);
 
         let deadline = (started + PATIENCE).max(Instant::now() + SHORTEST_SEARCH);
+        let mut pinned_refusal = None;
         let completes = |pages: usize| {
             progress.set_message(format!("trying a limit of {}", Bytes(pages * PAGE)));
             let options = format!("{options},reserve=0,trace=default,dump=default,limit={}", pages * PAGE);
@@ -85,8 +86,13 @@ impl Prediction {
                 let mapped = player.pool.stats()?.mapping_calls;
                 for stretch in stretches(&all, CALLS_AT_ONCE) {
                     match player.play(stretch) {
-                        Err(refusal) if refusal.is_out_of_memory => return Ok(Some(false)),
-                        Err(refusal) => anyhow::bail!(refusal.message),
+                        Err(refusal) if !refusal.is_out_of_memory => anyhow::bail!(refusal.message),
+                        // No limit on device memory would help.
+                        Err(refusal) if trace.block_of(&trace.calls[refusal.call]).is_pinned => {
+                            pinned_refusal = Some(refusal.message);
+                            return Ok(None);
+                        }
+                        Err(_) => return Ok(Some(false)),
                         Ok(()) if Instant::now() > deadline => return Ok(None),
                         Ok(()) => {}
                     }
@@ -100,7 +106,9 @@ impl Prediction {
         };
         let pages = |bytes: u64| (bytes as usize).div_ceil(PAGE);
         let (low, high) = search(pages(stats.peak_live_bytes), pages(stats.peak_held_bytes), completes)?;
-        if high != Some(low) {
+        if let Some(message) = pinned_refusal {
+            notes.push(format!("the search for the smallest limit stopped at {message}"));
+        } else if high != Some(low) {
             let low = Bytes(low * PAGE);
             let bounds = high
                 .map_or(format!("at least {low}"), |high| format!("from {low} to {}", Bytes(high * PAGE)));

@@ -5,7 +5,11 @@ use serde_json::{Value, json};
 use crate::{MIB, Scratch};
 
 fn report(scratch: &Scratch) -> Value {
-    let run = scratch.run("report t.csv -o page.html");
+    report_with(scratch, "")
+}
+
+fn report_with(scratch: &Scratch, flags: &str) -> Value {
+    let run = scratch.run(format!("report t.csv -o page.html {flags}").trim_end());
     assert_eq!(run.status, 0, "{}", run.errors);
     let page = scratch.read("page.html");
     let data = page.split_once("type=\"application/json\">").unwrap().1;
@@ -38,6 +42,20 @@ fn a_trace_that_cannot_replay_still_gets_its_page() {
     let report = report(&Scratch::with_rows("1,0,allocate,0xa,18446744073709551615,0\n"));
     assert_eq!((&report["peak_live"], &report["peak_held"]), (&json!(u64::MAX), &json!(null)));
     assert!(report["notes"][0].as_str().unwrap().contains("stopped at line 2"));
+}
+
+/// The slabs that the first pass leaves have no hole for the last block on the second.
+#[test]
+fn no_limit_is_recommended_if_a_later_pass_runs_out_of_pinned_memory() {
+    let scratch = Scratch::with_trace(
+        "Action,Pointer,Size,Memory\nallocate,0x1,1000,\n\
+         allocate,0x2,2097152,pinned\nfree,0x2,2097152,pinned\n\
+         allocate,0x3,4194304,pinned\nfree,0x3,4194304,pinned\n\
+         allocate,0x4,2097152,pinned\nallocate,0x5,10485760,pinned\n",
+    );
+    let report = report_with(&scratch, "--host-limit 12MiB --host-pages slabs");
+    assert_eq!((&report["peak_held"], &report["smallest_limit"]), (&json!(2 * MIB), &json!(null)));
+    assert!(report["notes"][0].as_str().unwrap().contains("`host_limit`"), "{}", report["notes"]);
 }
 
 #[test]
