@@ -3,7 +3,7 @@
 //! Nothing here takes a lock or needs a constructor, because `dlsym` is called before constructors run, under the
 //! loader's lock, and from inside other interposers' `malloc`.
 
-use std::ffi::{CStr, c_char, c_int, c_void};
+use std::ffi::{CStr, c_char, c_void};
 use std::hint::black_box;
 use std::ptr::null_mut;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
