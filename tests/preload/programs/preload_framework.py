@@ -143,25 +143,24 @@ def numba_step():
     return step
 
 
-def measure(name, step, numbers):
+def measure(name, step, numbers, untimed):
+    """The digest also covers `untimed`, the results of the steps before."""
     start = time.perf_counter()
-    results = [step(number) for number in numbers]
+    results = untimed + [step(number) for number in numbers]
     print(f"time\t{name}\t{(time.perf_counter() - start) / len(numbers) * 1e6}")
     print(f"result\t{name}\t{hashlib.sha256(repr(results).encode()).hexdigest()[:16]}", flush=True)
 
 
 def main():
     step = globals()[f"{sys.argv[1]}_step"]()
-    for number in range(2):
-        step(number)
+    untimed = [step(0), step(1)]
     print("waiting\t\t", flush=True)
     input()
-    measure("step", step, range(ROUNDS))
+    measure("step", step, range(ROUNDS), untimed)
     # The first steps of a program that pools its memory pay for the pool's growth.
     if sys.argv[1].endswith("_async"):
-        for number in range(ROUNDS, 4 * ROUNDS):
-            step(number)
-        measure("later step", step, range(4 * ROUNDS, 5 * ROUNDS))
+        untimed = [step(number) for number in range(ROUNDS, 4 * ROUNDS)]
+        measure("later step", step, range(4 * ROUNDS, 5 * ROUNDS), untimed)
     for name, value in getattr(step, "statistics", dict)().items():
         print(f"bytes\t{name}\t{value}", flush=True)
 
