@@ -271,7 +271,7 @@ impl Pool {
     }
 
     pub fn export(&self, base: usize) -> Result<IpcHandle, Failure> {
-        let mut handle = IpcHandle { bytes: [0; 64] };
+        let mut handle = IpcHandle::default();
         // SAFETY: the pool lives as long as `self`.
         check(unsafe { gpuarena_export(self.0, base, &mut handle, None) }).map(|()| handle)
     }

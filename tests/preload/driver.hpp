@@ -129,6 +129,19 @@ inline gpuarena_pool *pool_of(CUdeviceptr address) {
   return pool;
 }
 
+inline gpuarena_pool *default_pool() {
+  gpuarena_pool *pool = nullptr;
+  OK(gpuarena_default_pool(0, &pool));
+  return pool;
+}
+
+// Allocates as code that links the library does.
+inline void *allocate_linked(size_t size) {
+  void *block = nullptr;
+  OK(gpuarena_allocate(default_pool(), size, nullptr, &block));
+  return block;
+}
+
 inline int byte_at(CUdeviceptr address) {
   unsigned char byte = 0;
   CU(cuMemcpyDtoH(&byte, address, 1));

@@ -93,14 +93,6 @@ bool is_mapped(CUdeviceptr address) {
   return true;
 }
 
-CUdeviceptr allocate_linked(size_t size) {
-  gpuarena_pool *pool = nullptr;
-  void *block = nullptr;
-  OK(gpuarena_default_pool(0, &pool));
-  OK(gpuarena_allocate(pool, size, nullptr, &block));
-  return reinterpret_cast<CUdeviceptr>(block);
-}
-
 unsigned long long buffer_id(CUdeviceptr block) {
   unsigned long long id = 0;
   CU(cuPointerGetAttribute(&id, CU_POINTER_ATTRIBUTE_BUFFER_ID, block));
@@ -256,7 +248,7 @@ CASE(pages_tell_ucx_of_the_free_of_an_exported_block) {
   for (const CUdeviceptr block : {exported, other}) CU(cuMemFree(block));
   CHECK(unmapped[0] == exported && unmapped[1] == 3000);
 
-  const CUdeviceptr linked = allocate_linked(5000);
+  const auto linked = reinterpret_cast<CUdeviceptr>(allocate_linked(5000));
   handle_of(linked);
   OK(gpuarena_deallocate(pool_of(linked), reinterpret_cast<void *>(linked), nullptr));
   CHECK(unmapped[0] == linked && unmapped[1] == 5000);
@@ -265,7 +257,7 @@ CASE(pages_tell_ucx_of_the_free_of_an_exported_block) {
 CASE_WITH(OwnProcess, pages_ipc_shares_the_default_pool_of_a_program_that_makes_no_plain_allocation) {
   const Importer importer([](const Offer &offer) { CU(cuIpcCloseMemHandle(accept(offer))); });
   const CUcontext context = start();
-  const CUdeviceptr block = allocate_linked(5 * MiB);
+  const auto block = reinterpret_cast<CUdeviceptr>(allocate_linked(5 * MiB));
   // MPI may ask on a thread that has no context.
   size_t size = 0;
   CU(cuCtxSetCurrent(nullptr));

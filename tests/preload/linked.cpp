@@ -10,18 +10,6 @@ using namespace driver;
 
 namespace {
 
-gpuarena_pool *default_pool() {
-  gpuarena_pool *pool = nullptr;
-  OK(gpuarena_default_pool(0, &pool));
-  return pool;
-}
-
-void *allocate_linked(size_t size, void *stream = nullptr) {
-  void *block = nullptr;
-  OK(gpuarena_allocate(default_pool(), size, stream, &block));
-  return block;
-}
-
 // The device has just been started. Each side then keeps its own way of freeing.
 void expect_one_pool() {
   for (int round = 0; round < 3; ++round) {
