@@ -1,6 +1,7 @@
 // No block is reused, moved or unmapped while work queued before its free can still touch it.
 #include <cstring>
 #include <optional>
+#include <random>
 #include <vector>
 
 #include "fixture.hpp"
@@ -268,5 +269,29 @@ CASE(large_pages_under_a_view_are_split_only_after_the_work_on_them) {
   CHECK(again.pointer == view.pointer);
   verify_and_free(again);
   for (size_t i = 1; i < large.size(); i += 2) verify_and_free(large[i]);
+  kernels.expect_intact();
+}
+
+CASE(views_are_cut_and_extended_only_after_the_work_in_them) {
+  constexpr size_t limit = GiB;
+  const Kernels kernels;
+  const Stream stream;
+  const Pool pool(limit_of(limit) + ",pages=virtual");
+  std::mt19937_64 random(1);
+  std::vector<Block> live;
+  size_t live_bytes = 0;
+  for (uint64_t seed = 10; seed < 3000; ++seed) {
+    const size_t size = MiB + random() % (limit / 8) / 512 * 512;
+    for (; live_bytes + size > limit / 100 * 92; live.pop_back()) {
+      std::swap(live[random() % live.size()], live.back());
+      kernels.verify(live.back(), stream);
+      pool.free(live.back().pointer, stream);
+      live_bytes -= live.back().size;
+    }
+    live_bytes += size;
+    // After a slow kernel the stream runs behind, so the next views are freed with their work still queued.
+    live.push_back(seed % 200 == 0 ? held(kernels, pool, size, stream) : filled(kernels, pool, size, seed, stream));
+  }
+  CHECK_GE(pool.stats().view_address_bytes, 32 * GiB);
   kernels.expect_intact();
 }

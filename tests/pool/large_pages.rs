@@ -165,7 +165,7 @@ fn a_split_under_views_survives_a_failure_at_any_call() {
 #[test]
 fn a_split_maps_the_new_pages_in_at_most_eight_views() {
     let (rig, mut random) = (large_rig("limit=41GiB"), fastrand::Rng::with_seed(2));
-    crate::views::churn(&rig, &mut random, 300, 40 * GIB, || {});
+    crate::changing_sizes::churn(&rig, &mut random, 300, 40 * GIB, || {});
     assert!(rig.usage().views > 100);
     // Each small request splits one page, which is unmapped at its own address and in each view.
     let unmaps = (0..5000).map(|_| {

@@ -2,6 +2,7 @@
 
 mod boundary;
 mod captures;
+mod changing_sizes;
 mod controls;
 mod errors;
 mod exchange;

@@ -3,6 +3,7 @@
 use gpuarena::internal::driver::PAGE;
 use gpuarena::internal::tags::Tag;
 
+use crate::changing_sizes::churn;
 use crate::rig::*;
 
 const S: Stream = Stream::LEGACY;
@@ -156,56 +157,6 @@ fn with_room_the_pool_holds_little_more_than_is_live() {
     perforate(&rig, Request::new(1, S), S);
     rig.busy(LIMIT / 2 + 20 * MIB, S);
     assert_eq!(rig.usage().peak_held_bytes, LIMIT + 20 * MIB);
-}
-
-/// Makes `calls` requests of random sizes, and keeps at most `most_live` bytes live.
-pub fn churn(rig: &Rig, random: &mut fastrand::Rng, calls: usize, most_live: usize, mut check: impl FnMut()) {
-    let mut live: Vec<Buffer> = Vec::new();
-    for _ in 0..calls {
-        let size = random.usize(MIB..most_live / 8);
-        while live.iter().map(|block| block.size).sum::<usize>() + size > most_live {
-            rig.free(live.swap_remove(random.usize(..live.len())), S);
-        }
-        live.push(rig.busy(size, S));
-        (0..random.u8(..3)).for_each(|_| _ = rig.gpu.step(0));
-        check();
-    }
-    live.into_iter().for_each(|block| rig.free(block, S));
-}
-
-#[test]
-fn a_workload_that_never_repeats_stays_within_the_bounds() {
-    let (rig, mut most) = (Rig::new("limit=1GiB"), 0);
-    churn(&rig, &mut fastrand::Rng::with_seed(1), 4000, GIB / 100 * 92, || {
-        let usage = rig.usage();
-        assert!(usage.views <= 1024 && usage.view_bytes <= 64 * GIB, "{usage:?}");
-        most = most.max(usage.view_bytes);
-    });
-    assert!(most > 40 * GIB && rig.gpu.calls(Call::Unmap) > 100, "the bounds were never reached");
-    rig.pool().validate();
-}
-
-#[test]
-fn with_room_a_workload_that_never_repeats_stops_mapping_views() {
-    let (rig, mut random) = (Rig::new(""), fastrand::Rng::with_seed(2));
-    churn(&rig, &mut random, 5000, GIB, || {});
-    let mapped = rig.gpu.calls(Call::Map);
-    churn(&rig, &mut random, 5000, GIB, || {});
-    assert!(rig.gpu.calls(Call::Map) - mapped < mapped / 4, "{mapped} and {}", rig.gpu.calls(Call::Map));
-}
-
-#[test]
-fn a_program_that_repeats_itself_at_its_limit_soon_maps_nothing() {
-    for seed in 0..10 {
-        let rig = Rig::new("limit=1GiB");
-        let round = || {
-            churn(&rig, &mut fastrand::Rng::with_seed(seed), 200, GIB / 100 * 94, || {});
-            rig.gpu.mapping_calls()
-        };
-        // A round in which the pool grows changes the layout of the next one.
-        let rounds = [(); 10].map(|()| round());
-        assert!(rig.usage().views > 0 && rounds[5] == rounds[9], "seed {seed}: {rounds:?}");
-    }
 }
 
 #[test]

@@ -5,6 +5,8 @@
 //! the caches. The first cache that gets the freed block takes the pieces instead, and the view is then *kept* and owns
 //! nothing. Fences belong to the pieces, so a stream may use a view over what it has freed itself without a wait.
 
+mod bounds;
+mod extend;
 mod resize;
 
 pub(super) use resize::Lengthened;
@@ -13,18 +15,12 @@ pub use resize::Longer;
 use std::sync::Arc;
 
 use super::free_blocks::{FreeBlocks, Offer, Own, choose_runs};
-use crate::arena::{Arenas, Bound, Pressure};
-use crate::base::{Address, BLOCK_ALIGNMENT, GIB, Result, Span, addresses};
+use crate::arena::Arenas;
+use crate::base::{Address, BLOCK_ALIGNMENT, Result, Span};
 use crate::blocks::{Block, Blocks, Owed, Zone};
 use crate::fence::Fences;
 use crate::heap::{Heap, Need};
 use crate::pages::{AddressPool, Budget, PAGE, Page, bytes_of};
-
-/// A space has at most this many views, live and kept together.
-const MOST_VIEWS: usize = 1024;
-/// Their addresses add up to at most this many times the limit, or `LEAST_ADDRESS_BOUND` if that is more.
-const ADDRESSES_PER_LIMIT: usize = 64;
-const LEAST_ADDRESS_BOUND: usize = 64 * GIB;
 
 /// A stretch of a view that leads to neighbouring bytes of a zone.
 #[derive(Clone, Copy)]
@@ -93,6 +89,7 @@ pub struct Views {
     /// Counts the uses of views.
     clock: u64,
     mapped_pages: u64,
+    sizes: extend::Sizes,
 }
 
 impl Views {
@@ -103,8 +100,8 @@ impl Views {
         arenas: Arc<Arenas>,
         fences: Arc<Fences>,
     ) -> Self {
-        let (views, addresses) = Default::default();
-        Self { budget, blocks, heap, arenas, fences, views, addresses, clock: 0, mapped_pages: 0 }
+        let (views, addresses, sizes) = Default::default();
+        Self { budget, blocks, heap, arenas, fences, views, addresses, clock: 0, mapped_pages: 0, sizes }
     }
 
     pub fn count(&self) -> usize {
@@ -159,6 +156,7 @@ impl Views {
         allowed: impl Fn(Zone) -> bool,
     ) -> Result<Option<Offer>> {
         let (table, heap) = (self.budget.table().clone(), self.heap.clone());
+        self.shorten_for(need, own);
         let has_room = self.drop_least_used(2 * need.size, own.home);
         let in_graph: Vec<Span> =
             own.scratch.iter().flat_map(|scratch| scratch.all_at_least(PAGE)).map(Block::span).collect();
@@ -219,15 +217,8 @@ impl Views {
     /// used a later part of the view covered that byte too, so no queued work can be using what is unmapped.
     pub(super) fn cut_before(&mut self, pages: Span) {
         for index in (0..self.views.len()).rev() {
-            let view = &mut self.views[index];
-            let Some((end, _)) = view.aliases(pages).next() else { continue };
-            let size = end - view.usable.start;
-            if size == 0 {
-                self.remove(index);
-                continue;
-            }
-            self.budget.table().discard(Span { start: end, end: view.reserved.end });
-            (view.runs, view.usable.end) = (view.front(size).collect(), end);
+            let first_alias = self.views[index].aliases(pages).next();
+            first_alias.into_iter().for_each(|(end, _)| self.cut(index, end));
         }
     }
 
@@ -260,7 +251,7 @@ impl Views {
     pub(super) fn validate(&self) {
         let table = self.budget.table();
         assert!(
-            self.count() <= MOST_VIEWS && self.address_bytes() <= self.address_bound(),
+            self.count() <= bounds::MOST_VIEWS && self.address_bytes() <= self.address_bound(),
             "there are too many views"
         );
         for view in &self.views {
@@ -278,25 +269,6 @@ impl Views {
                 assert_eq!(pieces, front, "a block in a view does not own what lies under it");
             }
         }
-    }
-
-    fn address_bound(&self) -> usize {
-        self.budget.highest_limit().saturating_mul(ADDRESSES_PER_LIMIT).max(LEAST_ADDRESS_BOUND)
-    }
-
-    /// Returns the longest kept view that is too short for `need`, is all free, and ends with a whole page.
-    fn longest_extendable(&self, need: Need, free: &FreeBlocks) -> Option<usize> {
-        let is_extendable = |(_, view): &(usize, &View)| {
-            let has_addresses = view.usable.start + need.size <= view.reserved.end;
-            view.suits(need, &self.blocks.owed)
-                && has_addresses
-                && view.usable.size() < need.size
-                && self.budget.table().page_at(view.usable.end).is_none()
-                && view.age_if_free(usize::MAX, free).is_some()
-        };
-        let longest =
-            self.views.iter().enumerate().filter(is_extendable).max_by_key(|(_, view)| view.usable.size());
-        longest.map(|(index, _)| index)
     }
 
     /// Maps `runs` at the end of the view at `index`, or else as a new view.
@@ -343,44 +315,14 @@ impl Views {
         Ok(self.views.len() - 1)
     }
 
-    /// Unmaps the least used kept views while a view with `bytes` of addresses would take the views past three quarters
-    /// of a bound. The last quarter is for views whose work has not finished. Returns whether the new one fits.
-    fn drop_least_used(&mut self, bytes: usize, home: Option<Bound>) -> bool {
-        // Under `ulimit -v`, views take only half of the addresses that the pools' blocks have left.
-        let address_bound = self.address_bound().min((self.addresses.bytes() + addresses::spare()) / 2);
-        let fits = |this: &Self, quarters: usize| {
-            // The pages at the two ends of a view may reach beyond the request.
-            let addresses = this.address_bytes() + bytes + this.budget.limit() / 256 + 2 * PAGE;
-            this.count() < MOST_VIEWS / 4 * quarters && addresses <= address_bound / 4 * quarters
-        };
-        let mut tried = 0;
-        while !fits(self, 3) {
-            let kept = self
-                .views
-                .iter()
-                .enumerate()
-                .filter(|(_, view)| view.block.state().is_free() && view.last_use > tried);
-            let Some((index, view)) = kept.min_by_key(|(_, view)| view.last_use) else { break };
-            tried = view.last_use;
-            if self.has_finished(view.block, home) {
-                self.remove(index);
-            } else if fits(self, 4) {
-                break;
-            }
+    /// Unmaps the view at `index` from `end` on, which is its start or that of a page. No work may be using that part.
+    fn cut(&mut self, index: usize, end: Address) {
+        let view = &mut self.views[index];
+        if end == view.usable.start {
+            return self.remove(index);
         }
-        fits(self, 4)
-    }
-
-    /// Returns whether all work that used the kept view of `block` has finished. If not, it starts a fence for that.
-    fn has_finished(&self, block: Block, home: Option<Bound>) -> bool {
-        let mut arenas = self.arenas.iter().map(|arena| arena.lock());
-        let Some(mut arena) = arenas.find(|arena| arena.cache.owns(block.state())) else {
-            return self.heap.lock().clean.owns(block.state());
-        };
-        if !arena.timeline.is_clean(block.epoch()) {
-            arena.fence_if_possible(&self.fences, home, Pressure::Low);
-        }
-        arena.timeline.poll().is_ok() && arena.has_finished(block.epoch())
+        self.budget.table().discard(Span { start: end, end: view.reserved.end });
+        (view.runs, view.usable.end) = (view.front(end - view.usable.start).collect(), end);
     }
 
     fn remove(&mut self, index: usize) {
