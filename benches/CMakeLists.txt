@@ -16,7 +16,12 @@ gpuarena_test(all "bench-with-torch --traces traces --csv $GPUARENA_TEST_LOGS/be
 # A part of `all`, for when time is short.
 gpuarena_test(interfaces "bench-with-torch --traces traces --workloads rmm-replay,torch-replay,threads,in-turn,cold-400 \
 --csv $GPUARENA_TEST_LOGS/interfaces.csv" SUITE bench TIMEOUT 90 BUNDLE_ONLY)
+gpuarena_test(fill "bench-with-torch --traces traces --workloads fullest,slabs --allocators torch,gpuarena"
+  SUITE bench TIMEOUT 600 BUNDLE_ONLY)
+gpuarena_test(changing_sizes "gpuarena_bench --workloads changing --allocators gpuarena"
+  SUITE bench TIMEOUT 600 BUNDLE_ONLY)
 gpuarena_test(bench_runs_on_host "gpuarena_bench --host --traces traces --streams default,raw --patience 0.3")
+gpuarena_test(bench_runs_near_limits_on_host "gpuarena_bench --host --traces traces --workloads fullest,slabs,changing --patience 0.01")
 
 gpuarena_program(gpuarena_floors floors.cpp CUDA STANDALONE)
 gpuarena_test(floors gpuarena_floors SUITE bench BUNDLE_ONLY)

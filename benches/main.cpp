@@ -27,7 +27,7 @@ Measures gpuarena beside other allocators on GPU 0. A LIST is separated by comma
   --traces PATH        a log in RMM's CSV format, or a folder of them
   --workloads LIST     pair-4k, pair-64m, churn-1k, churn-100k, replay, rmm-replay, torch-replay, random,
                        threads, one-stream, producer, kernels, in-turn, million, cold-1g, cold-400, reserve,
-                       room, tight, passes
+                       room, tight, passes; and only when named, since they are long, fullest, slabs, changing
   --allocators LIST    gpuarena, cudaMalloc, cudaMallocAsync, rmm-pool, rmm-arena, torch, torch-expand,
                        torch-gpuarena
   --streams LIST       default, registered, raw
@@ -35,15 +35,16 @@ Measures gpuarena beside other allocators on GPU 0. A LIST is separated by comma
   --options TEXT       more options for gpuarena's pools
   --torch-plugin FILE  with_torch.cpp, compiled; waited for while FILE.pending exists
   --torch-ours FILE    the Python package's allocator for PyTorch, compiled; waited for likewise
-  --patience FACTOR    multiplies every time slice
+  --patience FACTOR    multiplies every time slice, and the million calls of `changing`
   --csv FILE           also write the figures there
 )";
 
 using Names = std::vector<std::string>;
 
-const Names all_workloads = {"pair-4k", "pair-64m", "churn-1k",   "churn-100k", "replay",  "rmm-replay", "torch-replay",
-                             "random",  "threads",  "one-stream", "producer",   "kernels", "in-turn",    "million",
-                             "cold-1g", "cold-400", "reserve",    "room",       "tight",   "passes"};
+const Names usual_workloads = {"pair-4k", "pair-64m", "churn-1k",   "churn-100k", "replay",  "rmm-replay", "torch-replay",
+                               "random",  "threads",  "one-stream", "producer",   "kernels", "in-turn",    "million",
+                               "cold-1g", "cold-400", "reserve",    "room",       "tight",   "passes"};
+const Names long_workloads = {"fullest", "slabs", "changing"};
 // gpuarena inside PyTorch needs a process of its own, but its figures go in gpuarena's column.
 const std::string ours_in_torch = "torch-gpuarena";
 // gpuarena comes late, so that a plug-in being compiled meanwhile does not take one of its cores.
@@ -51,7 +52,7 @@ const Names all_allocators = {"cudaMalloc", "cudaMallocAsync", "rmm-pool", "rmm-
 const Names all_streams = {"default", "registered", "raw"};
 
 struct Arguments {
-  Names workloads = all_workloads, allocators = all_allocators, streams = all_streams;
+  Names workloads = usual_workloads, allocators = all_allocators, streams = all_streams;
   std::string traces, options, torch_plugin, torch_ours, csv;
   bool host = false;
   double patience = 1;
@@ -66,10 +67,10 @@ Names split(const std::string &text, char separator) {
   return parts;
 }
 
-Names choose(const std::string &list, const Names &known) {
+Names choose(const std::string &list, const Names &known, const Names &also_known = {}) {
   const Names names = split(list, ',');
   for (const std::string &name : names) {
-    if (!has(known, name)) throw std::runtime_error("unknown name '" + name + "'; see --help");
+    if (!has(known, name) && !has(also_known, name)) throw std::runtime_error("unknown name '" + name + "'; see --help");
   }
   return names;
 }
@@ -83,7 +84,7 @@ Arguments parse(int argc, char **argv) {
   for (int flag; (flag = getopt_long(argc, argv, "h", flags, nullptr)) != -1;) {
     switch (flag) {
       case 't': arguments.traces = optarg; break;
-      case 'w': arguments.workloads = choose(optarg, all_workloads); break;
+      case 'w': arguments.workloads = choose(optarg, usual_workloads, long_workloads); break;
       case 'a': arguments.allocators = choose(optarg, all_allocators); break;
       case 's': arguments.streams = choose(optarg, all_streams); break;
       case 'H': arguments.host = true; break;
@@ -194,6 +195,8 @@ int run(const Arguments &arguments) {
 
   std::vector<Result> results;
   bool sound = true;
+  const bool is_long = std::any_of(long_workloads.begin(), long_workloads.end(),
+                                   [&](const std::string &name) { return has(arguments.workloads, name); });
   for (const std::string &allocator : arguments.allocators) {
     if (allocator.rfind("torch", 0) == 0 && !is_compiled(arguments.torch_plugin)) {
       std::printf("%s: left out, for want of --torch-plugin\n", allocator.c_str());
@@ -205,7 +208,7 @@ int run(const Arguments &arguments) {
     }
     const std::string column = allocator == ours_in_torch ? ours : allocator;
     const Stopwatch watch;
-    const double seconds = (allocator == ours ? 90 : 35) * std::max(1.0, arguments.patience);
+    const double seconds = (is_long ? 500 : allocator == ours ? 90 : 35) * std::max(1.0, arguments.patience);
     const auto [output, ended] = in_child(seconds, [&](FILE *out) { measure(arguments, traces, allocator, out); });
     std::printf("%s: %s %.1f s\n", allocator.c_str(), ended ? "took" : "STOPPED after", watch.seconds());
     sound = sound && (ended || column != ours);

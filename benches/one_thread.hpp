@@ -127,14 +127,18 @@ void play_whole(Blocks<Allocator> &blocks, const Script &script, double seconds)
 // A pool serves this many passes where their mapping calls are counted.
 constexpr int many_passes = 20;
 
-inline size_t tight_limit(const Script &script) { return static_cast<size_t>(static_cast<double>(script.peak_live) / 0.98); }
+inline size_t limit_for(const Script &script, int percent_live) { return script.peak_live * 100 / static_cast<size_t>(percent_live); }
 
-// Plays `many_passes`, or fewer for a peer, and returns the mapping calls from the third on.
+// A peer plays fewer, because some take seconds for a pass at a limit.
 template <class Allocator>
-size_t play_many(Allocator &allocator, const Script &script, double seconds_each) {
+constexpr int passes_for = Allocator::is_gpuarena ? many_passes : 2;
+
+// Returns the mapping calls from the third pass on.
+template <class Allocator>
+size_t play_many(Allocator &allocator, const Script &script, int passes, double seconds_each) {
   Blocks<Allocator> blocks(allocator, nullptr, script.slots);
   size_t after_two = 0;
-  for (int pass = 0; pass < (Allocator::is_gpuarena ? many_passes : 2); ++pass) {
+  for (int pass = 0; pass < passes; ++pass) {
     play_whole(blocks, script, seconds_each);
     if (pass == 1) after_two = allocator.mapping_calls().value_or(0);
   }
@@ -143,7 +147,7 @@ size_t play_many(Allocator &allocator, const Script &script, double seconds_each
 
 template <class Allocator>
 void with_room(Trial<Allocator> &trial, const Script &script) {
-  const size_t later_calls = play_many(trial.allocator, script, trial.seconds(cold_pass_seconds));
+  const size_t later_calls = play_many(trial.allocator, script, passes_for<Allocator>, trial.seconds(cold_pass_seconds));
   trial.report("room", 100.0 * static_cast<double>(script.peak_live) / static_cast<double>(*trial.allocator.peak_held()));
   if (trial.allocator.mapping_calls()) trial.report("mapping", static_cast<double>(later_calls));
 }
@@ -152,9 +156,9 @@ template <class Allocator>
 void at_the_limit(const Session &session, const Script &script) {
   Figure figure{"tight", script.name, name_of(StreamKind::Default), std::nullopt, ""};
   try {
-    Allocator allocator(session, tight_limit(script));
+    Allocator allocator(session, limit_for(script, 98));
     const Stopwatch watch;
-    const size_t later_calls = play_many(allocator, script, session.patience * (Allocator::is_gpuarena ? 20 : 1));
+    const size_t later_calls = play_many(allocator, script, passes_for<Allocator>, session.patience * (Allocator::is_gpuarena ? 20 : 1));
     figure.value = watch.seconds() * 1e3;
     if (allocator.mapping_calls()) session.report({"tight-mapping", script.name, figure.stream, later_calls, ""});
   } catch (const std::exception &error) {
@@ -163,32 +167,31 @@ void at_the_limit(const Session &session, const Script &script) {
   session.report(figure);
 }
 
-// Returns the milliseconds of each of four passes, in which the GPU writes every new block once.
+// Returns the milliseconds of a pass in which the GPU writes every new block once.
 template <class Allocator>
-std::vector<double> written_passes(Allocator &allocator, const Platform &platform, const Script &script) {
+double written_pass(Allocator &allocator, const Platform &platform, const Script &script) {
   Blocks<Allocator> blocks(allocator, nullptr, script.slots);
-  std::vector<double> times(4);
-  for (double &time : times) {
-    const Stopwatch watch;
-    for (const Call &call : script.calls) {
-      blocks.apply(call);
-      if (!call.frees) platform.fill(blocks[call.slot].pointer, call.size, nullptr);
-    }
-    platform.synchronize();
-    time = watch.seconds() * 1e3;
+  const Stopwatch watch;
+  for (const Call &call : script.calls) {
+    blocks.apply(call);
+    if (!call.frees) platform.fill(blocks[call.slot].pointer, call.size, nullptr);
   }
-  return times;
+  platform.synchronize();
+  return watch.seconds() * 1e3;
 }
 
 template <class Allocator>
 void first_and_later_passes(Trial<Allocator> &trial, const Script &script) {
-  const auto later = [](const std::vector<double> &times) { return std::min(times[2], times[3]); };
-  const std::vector<double> roomy = written_passes(trial.allocator, trial.session.platform, script);
-  trial.report("first-pass", roomy[0]);
-  trial.report("later-pass", later(roomy));
+  const auto pass = [&](Allocator &allocator) { return written_pass(allocator, trial.session.platform, script); };
+  trial.report("first-pass", pass(trial.allocator));
+  pass(trial.allocator);
+  trial.report("later-pass", std::min(pass(trial.allocator), pass(trial.allocator)));
   if (!Allocator::is_gpuarena) return;
-  Allocator tight(trial.session, tight_limit(script));
-  trial.report("tight-pass", later(written_passes(tight, trial.session.platform, script)) / later(roomy));
+  Allocator tight(trial.session, limit_for(script, 98));
+  pass(tight);
+  pass(tight);
+  // The two pools take turns, because the cost of a launch drifts by more than they differ.
+  trial.report("tight-pass", median_within(trial.seconds(1), [&] { return pass(tight) / pass(trial.allocator); }));
 }
 
 }  // namespace bench

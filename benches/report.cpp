@@ -64,6 +64,14 @@ const Metric metrics[] = {
     {"first-pass", "ms", "a first pass in which each new block is written once", lower, Judged::Multiple, {1.5}, {}, "torch-expand"},
     {"later-pass", "ms", "a later one", lower, Judged::Figure},
     {"tight-pass", "times", "a later one at that limit, over one with room", lower, Judged::Figure, {1.05}},
+    {"fullest", "%", "peak live / limit: the highest whole percentage at which 20 passes complete", higher, Judged::Figure},
+    {"fullest-mapping", "calls", "mapping calls in passes 3 to 20 at that limit", lower, Judged::Figure, {0}},
+    {"slabs", "%", "the same for five passes, with gpuarena on slabs", higher, Judged::Figure},
+    {"slabs-steady", "%", "the highest of ten whole percentages in a row that all complete", higher, Judged::Figure},
+    {"changing", "us/call", "sizes from 512 bytes to 256 MiB that never repeat, with 95% of 4 GiB live", lower, Judged::Completion},
+    {"changing-mapping", "calls", "mapping calls for each of those", lower, Judged::Figure},
+    {"changing-views", "views", "the most views meanwhile", lower, Judged::Figure, {1024}},
+    {"changing-addresses", "limits", "the most addresses that they take", lower, Judged::Figure, {64}},
 };
 
 std::string text(const char *format, double value) {
@@ -198,6 +206,12 @@ void print_tables(const std::vector<Result> &measured) {
   }
   std::printf("  ratio and targets\n");
   for (const Metric &metric : metrics) print_table(results, allocators, metric);
+  // A workload fails under its own name, which need not be that of a table.
+  for (const auto &[allocator, figure] : results) {
+    const auto is_its_table = [&name = figure.metric](const Metric &metric) { return name == metric.key; };
+    if (std::any_of(std::begin(metrics), std::end(metrics), is_its_table)) continue;
+    std::printf("%s FAILED for %s %s: %s\n", figure.metric.c_str(), allocator.c_str(), figure.subject.c_str(), figure.note.c_str());
+  }
 }
 
 void write_csv(std::ostream &out, const std::vector<Result> &results) {

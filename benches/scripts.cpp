@@ -1,6 +1,7 @@
 #include "scripts.hpp"
 
 #include <algorithm>
+#include <cmath>
 #include <filesystem>
 #include <fstream>
 #include <map>
@@ -52,6 +53,12 @@ class ScriptWriter {
   size_t live_bytes_ = 0;
 };
 
+void free_any(ScriptWriter &writer, std::vector<uint32_t> &live, std::mt19937_64 &random) {
+  std::swap(live[random() % live.size()], live.back());
+  writer.free(live.back());
+  live.pop_back();
+}
+
 Script read_trace(const std::filesystem::path &path) {
   std::ifstream file(path);
   std::string line;
@@ -102,10 +109,21 @@ Script random_allocations(size_t allocations, size_t max_size, size_t max_live) 
       live.push_back(writer.allocate(size));
       --allocations;
     } else {
-      std::swap(live[random() % live.size()], live.back());
-      writer.free(live.back());
-      live.pop_back();
+      free_any(writer, live, random);
     }
+  }
+  return writer.finish();
+}
+
+Script changing_sizes(size_t calls, size_t max_size, size_t max_live) {
+  std::mt19937_64 random(1);
+  std::uniform_real_distribution<double> exponent(std::log2(512), std::log2(max_size));
+  ScriptWriter writer("");
+  std::vector<uint32_t> live;
+  for (size_t allocations = 0; allocations < calls / 2; ++allocations) {
+    const auto size = static_cast<size_t>(std::exp2(exponent(random)));
+    while (writer.live_bytes() + size > max_live) free_any(writer, live, random);
+    live.push_back(writer.allocate(size));
   }
   return writer.finish();
 }

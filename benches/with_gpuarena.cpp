@@ -28,16 +28,16 @@ class Gpuarena : public ContenderDefaults {
   std::optional<size_t> peak_held() { return stats().peak_held_bytes; }
   std::optional<size_t> mapping_calls() { return stats().mapping_calls; }
 
- private:
-  static void check(gpuarena_status status) {
-    if (__builtin_expect(status != GPUARENA_OK, 0)) throw std::runtime_error(gpuarena_last_error());
-  }
-
   gpuarena_stats stats() {
     gpuarena_stats stats{};
     stats.struct_size = sizeof stats;
     check(gpuarena_get_stats(pool_, 0, &stats));
     return stats;
+  }
+
+ private:
+  static void check(gpuarena_status status) {
+    if (__builtin_expect(status != GPUARENA_OK, 0)) throw std::runtime_error(gpuarena_last_error());
   }
 
   gpuarena_pool *pool_ = nullptr;

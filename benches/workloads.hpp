@@ -2,7 +2,7 @@
 #pragma once
 
 #include "many_streams.hpp"
-#include "one_thread.hpp"
+#include "near_limits.hpp"
 
 namespace bench {
 
@@ -60,7 +60,10 @@ void run_workloads(const Session &session) {
       on(just_default, "passes", [&](auto &trial) { first_and_later_passes(trial, trace); }, trace.name);
     }
     if (session.wants("tight")) at_the_limit<Allocator>(session, trace);
+    if (Allocator::is_gpuarena) on(just_default, "fullest", [&](auto &trial) { fullest(trial, trace); }, trace.name);
+    if (!Allocator::preallocates) on(just_default, "slabs", [&](auto &trial) { fullest_on_slabs(trial, trace); }, trace.name);
   }
+  if constexpr (Allocator::is_gpuarena) on(just_default, "changing", never_repeating<Allocator>);
 }
 
 }  // namespace bench
