@@ -80,3 +80,19 @@ fn a_program_that_starts_to_repeat_itself_maps_nothing_from_its_third_round() {
         assert!(rounds[1] == rounds[4], "seed {seed}: {rounds:?}");
     }
 }
+
+#[test]
+fn a_request_that_first_splits_a_large_page_is_no_size_that_comes_again() {
+    let gpu = Machine::new(Config { device_bytes: 32 * GIB, ..Config::default() });
+    let rig = Rig::on(gpu, "limit=16GiB");
+    let calls_for = |seed, calls| {
+        let before = rig.gpu.mapping_calls();
+        churn(&rig, &mut fastrand::Rng::with_seed(seed), calls, 15 * GIB, || rig.gpu.finish_all());
+        rig.gpu.mapping_calls() - before
+    };
+    let [at_first, _, later] = [1, 2, 3].map(|seed| calls_for(seed, 700));
+    assert!(later < at_first / 2, "{later} mapping calls, after {at_first}");
+    let repeated = [(); 5].map(|()| calls_for(4, 200));
+    assert_eq!(repeated[4], 0, "{repeated:?}");
+    rig.pool().validate();
+}

@@ -3,7 +3,6 @@
 use std::cmp::Reverse;
 use std::collections::HashSet;
 
-use super::bounds::Mark;
 use super::{View, Views};
 use crate::base::{Address, Span};
 use crate::heap::Need;
@@ -22,13 +21,18 @@ pub(super) struct Sizes {
 }
 
 impl Sizes {
-    /// Notes `size`, and returns whether the sizes keep changing.
-    fn keep_changing(&mut self, size: usize) -> bool {
+    /// Returns whether `size` is new, and so were the latest ones.
+    fn keep_changing(&self, size: usize) -> bool {
+        self.new_in_a_row >= NEW_IN_A_ROW && !self.seen.contains(&size)
+    }
+
+    /// Notes the size of a request that is about to map pages. One that will be tried again must not be noted yet, or it
+    /// would look like a size that has come again.
+    pub(super) fn note(&mut self, size: usize) {
         if self.seen.len() == MOST_SIZES {
             self.seen.clear();
         }
         self.new_in_a_row = if self.seen.insert(size) { self.new_in_a_row.saturating_add(1) } else { 0 };
-        self.new_in_a_row > NEW_IN_A_ROW
     }
 }
 
@@ -55,10 +59,10 @@ impl Views {
     }
 
     /// Cuts a kept view down to its free front, if that makes it the best one to extend. The view can then no longer
-    /// serve the request that it was made for, so this happens only while the views are near a bound and the sizes
+    /// serve the request that it was made for, so this is only for views that are near a bound, while the sizes
     /// keep changing. A program that starts to repeat itself thus keeps its views.
     pub(super) fn shorten_for(&mut self, need: Need, own: &mut Own) {
-        if self.fits(2 * need.size, Mark::Shorten) || !self.sizes.keep_changing(need.size) {
+        if !self.sizes.keep_changing(need.size) {
             return;
         }
         let mut fronts: Vec<_> = self.free_fronts(need, &FreeBlocks::lock(own, &self.heap)).collect();

@@ -156,7 +156,10 @@ impl Views {
         allowed: impl Fn(Zone) -> bool,
     ) -> Result<Option<Offer>> {
         let (table, heap) = (self.budget.table().clone(), self.heap.clone());
-        self.shorten_for(need, own);
+        let is_near_bound = !self.fits(2 * need.size, bounds::Mark::Shorten);
+        if is_near_bound {
+            self.shorten_for(need, own);
+        }
         let has_room = self.drop_least_used(2 * need.size, own.home);
         let in_graph: Vec<Span> =
             own.scratch.iter().flat_map(|scratch| scratch.all_at_least(PAGE)).map(Block::span).collect();
@@ -182,6 +185,9 @@ impl Views {
             return Ok(Some(sealed));
         }
         let (pieces, epoch) = free.detach(front);
+        if is_near_bound {
+            self.sizes.note(need.size);
+        }
 
         match self.map(index, need, &runs) {
             Ok(view) => {
