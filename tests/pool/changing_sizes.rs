@@ -68,7 +68,7 @@ fn near_the_bounds_most_new_sizes_extend_a_kept_view() {
 }
 
 #[test]
-fn a_program_that_starts_to_repeat_itself_maps_nothing_from_its_third_round() {
+fn a_program_that_starts_to_repeat_a_short_round_maps_nothing_from_the_third() {
     for seed in 0..8 {
         let rig = Rig::new("limit=1GiB");
         let round = |seed, calls| {
@@ -95,4 +95,14 @@ fn a_request_that_first_splits_a_large_page_is_no_size_that_comes_again() {
     let repeated = [(); 5].map(|()| calls_for(4, 200));
     assert_eq!(repeated[4], 0, "{repeated:?}");
     rig.pool().validate();
+}
+
+#[test]
+fn a_long_round_whose_views_fit_in_the_bounds_keeps_them_all() {
+    let rig = Rig::new("limit=1GiB");
+    let rounds = [(); 2].map(|()| {
+        churn(&rig, &mut fastrand::Rng::with_seed(0), 900, GIB / 100 * 92, || {});
+        rig.gpu.mapping_calls()
+    });
+    assert!(rig.usage().view_bytes > 40 * GIB && rounds[0] == rounds[1], "{rounds:?}, {:?}", rig.usage());
 }

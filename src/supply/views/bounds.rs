@@ -14,9 +14,9 @@ const LEAST_ADDRESS_BOUND: usize = 64 * GIB;
 
 /// A share of the bounds, in eighths.
 #[derive(Clone, Copy)]
-pub(super) enum Mark {
-    /// Past this, a kept view may be cut short so that another request can extend it.
-    Shorten = 5,
+enum Mark {
+    /// Views that have overflowed count as crowded until they are back within this.
+    Crowded = 5,
     /// Past this, the least used views are dropped. The rest is for views whose work has not finished.
     Drop = 6,
     Full = 8,
@@ -28,12 +28,18 @@ impl Views {
     }
 
     /// Returns whether one more view, with `bytes` of addresses, would leave the views within `mark`.
-    pub(super) fn fits(&self, bytes: usize, mark: Mark) -> bool {
+    fn fits(&self, bytes: usize, mark: Mark) -> bool {
         // Under `ulimit -v`, views take only half of the addresses that the pools' blocks have left.
         let address_bound = self.address_bound().min((self.addresses.bytes() + addresses::spare()) / 2);
         // The pages at the two ends of a view may reach beyond the request.
         let addresses = self.address_bytes() + bytes + self.budget.limit() / 256 + 2 * PAGE;
         self.count() < MOST_VIEWS / 8 * mark as usize && addresses <= address_bound / 8 * mark as usize
+    }
+
+    /// Returns whether the program wants more views than the bounds allow, given one more with `bytes` of addresses.
+    pub(super) fn is_crowded(&mut self, bytes: usize) -> bool {
+        self.has_overflowed = self.has_overflowed && !self.fits(bytes, Mark::Crowded);
+        self.has_overflowed
     }
 
     /// Unmaps the least used kept views while a view with `bytes` of addresses would take the views past `Mark::Drop`.
@@ -50,6 +56,7 @@ impl Views {
             tried = view.last_use;
             if self.has_finished(view.block, home) {
                 self.remove(index);
+                self.has_overflowed = true;
             } else if self.fits(bytes, Mark::Full) {
                 break;
             }

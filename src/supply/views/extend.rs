@@ -13,7 +13,7 @@ const MOST_SIZES: usize = 4096;
 /// After a size has come again, it takes this many new ones in a row for the sizes to count as changing.
 const NEW_IN_A_ROW: u32 = 16;
 
-/// The sizes of the requests that have had to map pages while the views were near a bound.
+/// The sizes of the requests that have had to map pages while the views were crowded.
 #[derive(Default)]
 pub(super) struct Sizes {
     seen: HashSet<usize>,
@@ -59,8 +59,8 @@ impl Views {
     }
 
     /// Cuts a kept view down to its free front, if that makes it the best one to extend. The view can then no longer
-    /// serve the request that it was made for, so this is only for views that are near a bound, while the sizes
-    /// keep changing. A program that starts to repeat itself thus keeps its views.
+    /// serve the request that it was made for, so this is only for crowded views, and only while the sizes keep
+    /// changing. A program that starts to repeat itself thus keeps its views.
     pub(super) fn shorten_for(&mut self, need: Need, own: &mut Own) {
         if !self.sizes.keep_changing(need.size) {
             return;

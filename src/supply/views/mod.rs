@@ -89,6 +89,8 @@ pub struct Views {
     /// Counts the uses of views.
     clock: u64,
     mapped_pages: u64,
+    /// A view has been dropped for a bound, and the views have stayed near it since.
+    has_overflowed: bool,
     sizes: extend::Sizes,
 }
 
@@ -101,7 +103,19 @@ impl Views {
         fences: Arc<Fences>,
     ) -> Self {
         let (views, addresses, sizes) = Default::default();
-        Self { budget, blocks, heap, arenas, fences, views, addresses, clock: 0, mapped_pages: 0, sizes }
+        Self {
+            budget,
+            blocks,
+            heap,
+            arenas,
+            fences,
+            views,
+            addresses,
+            clock: 0,
+            mapped_pages: 0,
+            has_overflowed: false,
+            sizes,
+        }
     }
 
     pub fn count(&self) -> usize {
@@ -156,8 +170,8 @@ impl Views {
         allowed: impl Fn(Zone) -> bool,
     ) -> Result<Option<Offer>> {
         let (table, heap) = (self.budget.table().clone(), self.heap.clone());
-        let is_near_bound = !self.fits(2 * need.size, bounds::Mark::Shorten);
-        if is_near_bound {
+        let is_crowded = self.is_crowded(2 * need.size);
+        if is_crowded {
             self.shorten_for(need, own);
         }
         let has_room = self.drop_least_used(2 * need.size, own.home);
@@ -185,7 +199,7 @@ impl Views {
             return Ok(Some(sealed));
         }
         let (pieces, epoch) = free.detach(front);
-        if is_near_bound {
+        if is_crowded {
             self.sizes.note(need.size);
         }
 
