@@ -272,15 +272,15 @@ CASE(large_pages_under_a_view_are_split_only_after_the_work_on_them) {
   kernels.expect_intact();
 }
 
-CASE(views_are_cut_and_extended_only_after_the_work_in_them) {
-  constexpr size_t limit = GiB;
+// Enough sizes come for the views to overflow their bounds, after which kept ones are cut and extended.
+static void verify_changing_sizes(size_t limit) {
   const Kernels kernels;
   const Stream stream;
   const Pool pool(limit_of(limit) + ",pages=virtual");
   std::mt19937_64 random(1);
   std::vector<Block> live;
   size_t live_bytes = 0;
-  for (uint64_t seed = 10; seed < 3000; ++seed) {
+  for (uint64_t seed = 10; seed < 1800; ++seed) {
     const size_t size = MiB + random() % (limit / 8) / 512 * 512;
     for (; live_bytes + size > limit / 100 * 92; live.pop_back()) {
       std::swap(live[random() % live.size()], live.back());
@@ -292,6 +292,10 @@ CASE(views_are_cut_and_extended_only_after_the_work_in_them) {
     // After a slow kernel the stream runs behind, so the next views are freed with their work still queued.
     live.push_back(seed % 200 == 0 ? held(kernels, pool, size, stream) : filled(kernels, pool, size, seed, stream));
   }
-  CHECK_GE(pool.stats().view_address_bytes, 32 * GiB);
+  CHECK_GE(pool.stats().view_address_bytes, 40 * limit);
   kernels.expect_intact();
 }
+
+CASE(views_are_cut_only_after_the_work_in_them) { verify_changing_sizes(GiB); }
+
+CASE_WITH(Alone, views_over_large_pages_are_cut_only_after_the_work_in_them) { verify_changing_sizes(16 * GiB); }
