@@ -27,7 +27,10 @@ Measures gpuarena beside other allocators on GPU 0. A LIST is separated by comma
   --traces PATH        a log in RMM's CSV format, or a folder of them
   --workloads LIST     pair-4k, pair-64m, churn-1k, churn-100k, replay, rmm-replay, torch-replay, random,
                        threads, one-stream, producer, kernels, in-turn, million, cold-1g, cold-400, reserve,
-                       room, tight, passes; and only when named, since they are long, fullest, slabs, changing
+                       room, tight, passes; and three long ones, which run only when named, on the default stream:
+                         fullest   the tightest limit at which each trace completes
+                         slabs     the same with pages=slabs
+                         changing  a million calls whose sizes never repeat, in a pool of 4 GiB
   --allocators LIST    gpuarena, cudaMalloc, cudaMallocAsync, rmm-pool, rmm-arena, torch, torch-expand,
                        torch-gpuarena
   --streams LIST       default, registered, raw
@@ -219,6 +222,7 @@ int run(const Arguments &arguments) {
       sound = sound && (value || column != ours);
     }
   }
+  if (results.empty()) throw std::runtime_error("nothing was measured; do these workloads need --traces, or other --streams?");
   print_tables(results);
   if (!arguments.csv.empty()) {
     std::ofstream file(arguments.csv);

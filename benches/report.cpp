@@ -66,12 +66,12 @@ const Metric metrics[] = {
     {"tight-pass", "times", "a later one at that limit, over one with room", lower, Judged::Figure, {1.05}},
     {"fullest", "%", "peak live / limit: the highest whole percentage at which 20 passes complete", higher, Judged::Figure},
     {"fullest-mapping", "calls", "mapping calls in passes 3 to 20 at that limit", lower, Judged::Figure, {0}},
-    {"slabs", "%", "the same for five passes, with gpuarena on slabs", higher, Judged::Figure},
-    {"slabs-steady", "%", "the highest of ten whole percentages in a row that all complete", higher, Judged::Figure},
+    {"slabs", "%", "peak live / limit, with gpuarena on slabs: the highest at which five passes complete", higher, Judged::Figure},
+    {"slabs-steady", "%", "the highest of ten such percentages in a row that all complete", higher, Judged::Figure},
     {"changing", "us/call", "sizes from 512 bytes to 256 MiB that never repeat, with 95% of 4 GiB live", lower, Judged::Completion},
-    {"changing-mapping", "calls", "mapping calls for each of those", lower, Judged::Figure},
+    {"changing-mapping", "calls", "mapping calls for each allocation or free", lower, Judged::Figure},
     {"changing-views", "views", "the most views meanwhile", lower, Judged::Figure, {1024}},
-    {"changing-addresses", "limits", "the most addresses that they take", lower, Judged::Figure, {64}},
+    {"changing-addresses", "times", "the most addresses that they take, over the limit", lower, Judged::Figure, {64}},
 };
 
 std::string text(const char *format, double value) {

@@ -120,7 +120,7 @@ Script changing_sizes(size_t calls, size_t max_size, size_t max_live) {
   std::uniform_real_distribution<double> exponent(std::log2(512), std::log2(max_size));
   ScriptWriter writer("");
   std::vector<uint32_t> live;
-  for (size_t allocations = 0; allocations < calls / 2; ++allocations) {
+  for (size_t allocations = 0; allocations <= calls / 2; ++allocations) {
     const auto size = static_cast<size_t>(std::exp2(exponent(random)));
     while (writer.live_bytes() + size > max_live) free_any(writer, live, random);
     live.push_back(writer.allocate(size));
