@@ -1,8 +1,8 @@
 //! Finds memory for a request that no free block fits: new pages, a new view, or new pages in place of idle ones.
 
 use super::free_blocks::{FreeBlocks, Offer, Own};
-use super::put_back;
 use super::ranges::{Plan, Ranges};
+use super::{put_back, put_back_unused};
 use crate::arena::Bound;
 use crate::base::{MIB, Result, Span, addresses};
 use crate::blocks::{Block, Zone};
@@ -170,7 +170,7 @@ impl Ranges {
         self.carry_out(plan, need, home, room, reuses)
     }
 
-    /// Maps the pages that `plan` lacks. Its free blocks are detached, and after a failure go to the request's `home`.
+    /// Maps the pages that `plan` lacks. Its free blocks are detached, and come from the heap or the request's `home`.
     pub(super) fn carry_out(
         &mut self,
         plan: Plan,
@@ -188,7 +188,7 @@ impl Ranges {
         if let Ok(Some(block)) = filled {
             return Ok(Some(Offer::Block(block, site.place)));
         }
-        self.unclaim(site).into_iter().for_each(|piece| put_back(&self.heap, home, piece));
+        self.unclaim(site).into_iter().for_each(|piece| put_back_unused(&self.heap, home, piece));
         filled.map(|_| None)
     }
 

@@ -77,3 +77,9 @@ pub fn put_back(heap: &Heap, home: Option<Bound>, block: Block) {
         None => heap.put_clean([block]),
     }
 }
+
+/// Like `put_back`, for a block that a failed attempt had detached, but a clean one goes to the heap. In an arena it
+/// would look like memory that the request has yet to gather, and the request would keep trying.
+fn put_back_unused(heap: &Heap, home: Option<Bound>, block: Block) {
+    put_back(heap, home.filter(|_| block.epoch() != 0), block);
+}

@@ -210,3 +210,23 @@ fn a_refusal_among_many_blocks_estimates_the_holders() {
         );
     }
 }
+
+#[test]
+fn a_refusal_for_want_of_whole_pages_names_that_cause() {
+    for seed in 0..20 {
+        let (rig, mut random) = (Rig::new("limit=256MiB"), fastrand::Rng::with_seed(seed));
+        let mut live: Vec<Buffer> = Vec::new();
+        let error = loop {
+            let size = random.usize(MIB..8 * MIB);
+            while rig.usage().live_bytes + size > 240 * MIB {
+                rig.free(live.swap_remove(random.usize(..live.len())), S);
+            }
+            match rig.request(&Request::new(size, S)) {
+                Ok(block) => live.push(block),
+                Err(error) => break error,
+            }
+        };
+        let message = error.message();
+        assert!(message.contains("rest of their pages") && !message.contains("other threads"), "{message}");
+    }
+}

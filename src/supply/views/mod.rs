@@ -214,7 +214,7 @@ impl Views {
                         Some(scratch) if in_graph.iter().any(|span| span.contains(piece.span())) => {
                             _ = scratch.put(piece)
                         }
-                        _ => super::put_back(&heap, own.home, piece),
+                        _ => super::put_back_unused(&heap, own.home, piece),
                     }
                 }
                 // A shortage of addresses or of page tables leaves the request its other ways to get memory.

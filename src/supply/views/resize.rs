@@ -7,7 +7,7 @@ use crate::blocks::{Batch, Block};
 use crate::heap::Need;
 use crate::pages::PageTable;
 use crate::supply::free_blocks::{FreeBlocks, Own, choose_runs, whole_pages_only};
-use crate::supply::put_back;
+use crate::supply::put_back_unused;
 
 /// A view that is mapped for a live block to grow into.
 pub struct Longer {
@@ -107,7 +107,7 @@ impl Views {
                 Ok(Lengthened::Done(Longer { view: view.block, span, kept, added }))
             }
             Err(error) => {
-                added.0.into_blocks().for_each(|piece| put_back(&heap, home, piece));
+                added.0.into_blocks().for_each(|piece| put_back_unused(&heap, home, piece));
                 if error.is_out_of_memory() { Ok(Lengthened::NoView) } else { Err(error) }
             }
         }
