@@ -14,7 +14,7 @@ std::vector<Script> read_traces(const std::string &path);
 // RMM's own benchmark: 53% of the calls allocate a uniformly random size, the rest free a random block.
 Script random_allocations(size_t allocations, size_t max_size, size_t max_live);
 
-// Sizes that never repeat, even on a logarithmic scale. Random blocks are freed until the next one fits in `max_live`.
+// Sizes from 512 bytes up, spread evenly on a logarithmic scale. Random blocks are freed until the next fits in `max_live`.
 Script changing_sizes(size_t calls, size_t max_size, size_t max_live);
 
 // Free the block in `slot`, then allocate `size` bytes there.
